@@ -1,4 +1,3 @@
-import io
 import signal
 from typing import NamedTuple
 
@@ -15,12 +14,13 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def twinmac(capsys, monkeypatch, own_cache):  # noqa: F811
+def twinmac(capsys, monkeypatch, own_cache, tmp_path_factory):  # noqa: F811
     """Runs a command in this process."""
 
     def run(*arguments, stdin=""):
-        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
-        with pytest.raises(SystemExit) as ended:
+        (piped := tmp_path_factory.mktemp("stdin") / "text").write_text(stdin)
+        with piped.open() as file, pytest.raises(SystemExit) as ended:
+            monkeypatch.setattr("sys.stdin", file)
             main([str(argument) for argument in arguments])
         return Result(ended.value.code, *capsys.readouterr())
 

@@ -55,6 +55,40 @@ def test_a_prompt_file_from_windows_reads_like_the_argument(twinmac, converted, 
     assert len({(*it["token_ids"], it["prefill"]["tokens"]) for it in answers}) == 1
 
 
+@pytest.mark.parametrize(
+    ("arguments", "prompt"),
+    [
+        (["Sum up"], "Sum up\n\npiped"),
+        (["Sum up", "--prompt-file", "file.txt"], "Sum up\n\nfiled\n\npiped"),
+        (["-", "--prompt-file", "file.txt"], "piped\n\nfiled"),
+        (["Sum up", "--prompt-file", "-"], "Sum up\n\npiped"),
+        (["-"], "piped"),
+        ([], "piped"),
+    ],
+)
+def test_a_prompt_is_the_argument_the_file_and_the_pipe(
+    twinmac, converted, tmp_path, monkeypatch, arguments, prompt
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file.txt").write_text("filed\n")
+    flags = "--max-tokens", 8, "--json"
+    figures = json.loads(twinmac("run", converted, *arguments, *flags, stdin="\ufeffpiped\r\n").out)
+    answer = package.load(converted).generate(prompt, 8).finish()
+    assert figures["token_ids"] == answer.token_ids
+    assert figures["prefill"]["tokens"] == answer.prefill.tokens
+
+
+@pytest.mark.parametrize("command", [["run", "Hi"], ["chat"]])
+@pytest.mark.parametrize(
+    ("value", "shown"), [("false", "false"), ("False", "false"), ("[7]", "[7]"), ("x=y", '"x=y"')]
+)
+def test_a_template_variable_is_json_or_else_text(twinmac, tmp_path, command, value, shown):
+    template = "{{ raise_exception('it is ' ~ think | tojson ~ other) }}"
+    folder = write_checkpoint(tmp_path / "model", chat_template=template)
+    flags = "--backend", "float", "--template-var", f"think={value}", "--template-var", "other=!"
+    assert f"it is {shown}!" in twinmac(command[0], folder, *command[1:], *flags, stdin="Hi").err
+
+
 def test_a_chat_answers_as_a_fresh_run_would_and_reuses_its_cache(twinmac, converted):
     result = twinmac("chat", converted, "--max-tokens", 6, stdin="First question\n\nSecond\n")
     messages, answers = [], []
@@ -89,15 +123,6 @@ def test_convert_eval_and_cache(twinmac, tmp_path, own_cache):
     assert twinmac("cache", "clear", "models").status == 0
     assert not any((own_cache / "models").iterdir())
     assert any((own_cache / "fingerprints").iterdir())
-
-
-def test_clearing_the_cache_leaves_what_is_not_ours(twinmac, tmp_path, monkeypatch):
-    for name in ("simulators/abc/npu.so", "models/.abc.unfinished/plan", "letters/mine.txt"):
-        (tmp_path / "home" / name).parent.mkdir(parents=True)
-        (tmp_path / "home" / name).write_bytes(bytes(100_000))
-    monkeypatch.setenv("TWINMAC_CACHE", str(tmp_path / "home"))
-    assert "Cleared 0.2 MB" in twinmac("cache", "clear").out
-    assert [path.name for path in (tmp_path / "home").glob("*/*")] == ["mine.txt"]
 
 
 def test_bench_reports_plain_decode_apart_from_speculation(twinmac, converted):
@@ -163,7 +188,7 @@ def test_kit_passes_on_its_hardware_and_clock(twinmac, monkeypatch, tmp_path):
         ("run {dir}/no/model Hi", "cannot find the model"),
         ("run {dir}/mamba Hi", "mamba"),
         ("run {dir}/empty.twinmac Hi", "not a converted model"),
-        ("run {model}", "either a prompt or --prompt-file"),
+        ("run {model}", "give a prompt"),
         ("run {model} {empty}", "prompt is empty"),
         ("run {model} Hello --context 5", "shorten the prompt"),
         ("run {model} Hi --context 9999999", "use 1 to 512"),
@@ -172,14 +197,20 @@ def test_kit_passes_on_its_hardware_and_clock(twinmac, monkeypatch, tmp_path):
         ("run {model} --prompt-file {dir}/missing", "missing: No such file"),
         ("run {model} --prompt-file {dir}", "Is a directory"),
         ("run {model} --prompt-file {dir}/utf16.txt", "not UTF-8"),
-        ("run {model} --prompt-file /dev/zero", "limit of 4,000,000 characters"),
+        ("run {model} --prompt-file /dev/zero", "NUL bytes"),
+        ("run {model} --prompt-file {dir}/long.txt", "limit of 4,000,000 characters"),
+        ("run {model} -", "standard input is empty"),
+        ("run {model} - --prompt-file -", "only once"),
+        ("run {model} Hi --template-var thinking", "NAME=VALUE"),
+        ("run {model} Hi --template-var a=1 --raw", "no template variables"),
+        ("verilog npu --width 64 -o {dir}/new", "one of 8, 16, 32 "),
         ("chat {model} --max-tokens 0", "must be 1 or more"),
         ("eval {model} {dir}/empty.twinmac", "is empty"),
         ("convert {model} -o {dir}/again", "already converted"),
-        ("convert {checkpoint} -o {dir}/no/file", "No such file"),
+        ("convert {checkpoint} -o {dir}/no/file", "there is no folder"),
         ("bench {model} --prompt-tokens 500", "do not fit the context of 512"),
         ("bench {model} --new-tokens 0", "1 or more"),
-        ("bench {model} --trace {dir}/no/file", "cannot write the trace"),
+        ("bench {model} --trace {dir}/no/file", "there is no folder"),
         ("estimate {model} --prompt-tokens 0", "1 or more"),
         ("disasm {model} --tokens 500", "has 1 to"),
     ],
@@ -189,6 +220,7 @@ def test_a_mistake_gets_one_line(twinmac, converted, checkpoint, tmp_path, comma
     (tmp_path / "mamba" / "config.json").write_text('{"model_type": "mamba"}')
     (tmp_path / "empty.twinmac").touch()
     (tmp_path / "utf16.txt").write_text("Hi", "utf-16")
+    (tmp_path / "long.txt").write_text("x" * 4_000_001 * ("long.txt" in command))
     names = {"dir": tmp_path, "model": converted, "checkpoint": checkpoint, "empty": ""}
     result = twinmac(*(word.format(**names) for word in command.split()))
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)

@@ -1,5 +1,6 @@
 """What only a real process shows."""
 
+import json
 import os
 import signal
 import subprocess
@@ -31,7 +32,9 @@ def test_version(twinmac):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_has_an_example_and_its_options_are_in_the_reference(twinmac, name):
-    assert f"Example: twinmac {name}" in twinmac(name, "--help").out
+    page = twinmac(name, "--help").out
+    assert f"Example: twinmac {name}" in page
+    assert "<bool>" not in page + twinmac("--help").out
     assert f"twinmac {name}" in REFERENCE
     flags = [each.opts for each in COMMANDS[name].params if each.param_type_name == "option"]
     assert [names for names in flags if not any(f"`{it}" in REFERENCE for it in names)] == []
@@ -50,12 +53,12 @@ def test_a_signal_ends_a_conversion_quietly_and_leaves_no_model(checkpoint, own_
         [*TWINMAC, "run", checkpoint, "Hi"],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        stdin=subprocess.DEVNULL,
     )
     assert process.stderr.readline().startswith("Converting")
     process.send_signal(number)
     assert (process.stderr.read(), process.wait()) == ("", 128 + number)
-    assert not list((own_cache / "models").glob("*twinmac*"))
+    assert not list((own_cache / "models").glob("[!.]*"))
 
 
 def test_a_closed_pipe_is_no_error(checkpoint):
@@ -64,3 +67,30 @@ def test_a_closed_pipe_is_no_error(checkpoint):
     process.stdout.close()
     assert process.stderr.read() == b""
     process.wait()
+
+
+def in_shell(line, model):
+    names = {"PYTHON": sys.executable, "MODEL": str(model)}
+    script = f'twinmac() {{ "$PYTHON" -m twinmac.cli "$@"; }}; {line}'
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    return subprocess.run(["sh", "-c", script], env=os.environ | names, **options)
+
+
+def test_a_closed_stream_is_done_without_or_named(converted):
+    run = 'twinmac run "$MODEL" Hi --max-tokens 3'
+    answer = in_shell(run, converted).stdout
+    for closed in ("2>&-", "<&-"):
+        result = in_shell(f"{run} {closed}", converted)
+        assert (result.returncode, result.stdout) == (0, answer)
+    for line, cause in ((f"{run} >&-", "output"), ('twinmac chat "$MODEL" <&-', "input")):
+        result = in_shell(line, converted)
+        assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+        assert f"standard {cause} is closed" in result.stderr
+
+
+def test_a_silent_pipe_is_named_and_then_read_to_its_end(converted):
+    command = [*TWINMAC, "run", converted, "x", "--raw", "--max-tokens", "1", "--json"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = subprocess.Popen(command, **pipes, text=True)
+    assert "</dev/null" in process.stderr.readline()
+    assert json.loads(process.communicate("yz")[0])["prefill"]["tokens"] == len("x\n\nyz")

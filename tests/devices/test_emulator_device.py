@@ -68,13 +68,9 @@ def test_ctrl_c_ends_an_instruction_that_would_take_days_and_the_next_run_works(
     case, emulator = random_case(TINY, 0), Emulator(TINY, threads=2)
     most = dict.fromkeys(("tokens", "heads", "length"), isa.MAX_COUNT)
     endless = Program(isa.encode(Opcode.CVO_REDUCE_MAX, **most), TINY.hash)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-            emulator.run(endless)
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        emulator.run(endless)
     assert_same(case.run(emulator), case.run(NumpyDevice(TINY)))
 
 

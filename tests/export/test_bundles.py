@@ -74,6 +74,16 @@ def test_a_testbench_takes_its_primitives_from_the_library_it_is_given(tmp_path)
     assert re.search("glbl ran.*PASS", run_tool("make", [f"UNISIM={library}"], folder / "tb"), re.S)
 
 
+def test_a_testbench_replaces_its_own_waves_and_nobody_elses(tmp_path):
+    folder = write(tmp_path, "dual-mac --depth 4") / "tb"
+    for _ in range(2):
+        assert "PASS" in run_tool("make", ["ARGS=+waves"], folder)
+    (folder / "dual_mac.vcd").write_text("mine")
+    with pytest.raises(TwinmacError, match=r"dual_mac\.vcd is in the way"):
+        run_tool("make", ["ARGS=+waves"], folder)
+    assert (folder / "dual_mac.vcd").read_text() == "mine"
+
+
 def test_two_named_blocks_share_a_design(tmp_path):
     write(tmp_path, "dual-mac --name a --depth 4")
     write(tmp_path, "dual-mac --name b --weight-bits 8")

@@ -101,14 +101,14 @@ class Build:
         )
         environment["VIVADO"] = str(Path(__file__).with_name("vivado.tcl"))
         environment |= {"VIVADO_LOG": str(log), "FASTEST_MHZ": str(fastest_mhz)}
-        self.result = subprocess.run(
-            ["make", "--no-print-directory", "-B"],
-            cwd=self.folder,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
+        self._environment = environment
+        self.result = self.make()
         self.log = [line.split("\t") for line in log.read_text().splitlines()]
+
+    def make(self):
+        command = ["make", "--no-print-directory", "-B"]
+        options = {"capture_output": True, "text": True}
+        return subprocess.run(command, cwd=self.folder, env=self._environment, **options)
 
     def calls(self, command):
         return [words for name, *words in self.log if name == command]
@@ -157,6 +157,22 @@ def interfaces(kit):
     ):
         found.setdefault(name, {})[logical] = port
     return found
+
+
+@pytest.mark.parametrize("fastest_mhz", [400, 0])
+@pytest.mark.parametrize("name", ["firmware/my model.twinmac", "build/400mhz/timing.txt"])
+def test_kit_and_make_replace_their_own_output_and_nothing_else(kit, tmp_path, name, fastest_mhz):
+    build = Build(kit, tmp_path, fastest_mhz)
+    write_kit(TINY, build.folder, 400)
+    assert "in the way" not in build.make().stderr
+    assert build.firmware.exists() == bool(fastest_mhz)
+
+    (build.folder / name).parent.mkdir(exist_ok=True)
+    (build.folder / name).write_text("mine")
+    assert f"{name} is in the way" in build.make().stderr
+    with pytest.raises(TwinmacError, match=f"{name} is in the way"):
+        write_kit(TINY, build.folder, 400)
+    assert (build.folder / name).read_text() == "mine"
 
 
 def test_the_scripts_use_only_documented_commands_and_options(build):

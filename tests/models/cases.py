@@ -175,7 +175,17 @@ def _vocab_and_merges(folder, **options):
     edit_json(folder / "tokenizer_config.json", additional_special_tokens=["<|turn|>"])
 
 
-def _sentencepiece(folder, **options):
+def _added_tokens_beside_the_tokenizer(folder):
+    edit_json(write_checkpoint(folder) / "added_tokens.json", **{"<tool>": 270})
+
+
+def _no_named_start(folder):
+    """config.json has a `bos_token_id`, and Qwen2's tokenizer no `bos_token`."""
+    _vocab_and_merges(folder, tokenizer_class="Qwen2Tokenizer")
+    edit_json(folder / "tokenizer_config.json", without=["bos_token"])
+
+
+def _sentencepiece(folder, symbols=(), **options):
     from sentencepiece import SentencePieceTrainer
 
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -188,6 +198,7 @@ def _sentencepiece(folder, **options):
         model_type="bpe",
         vocab_size=295,
         byte_fallback=True,
+        user_defined_symbols=list(symbols),
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
@@ -205,9 +216,45 @@ TEXTS = {
     "generation-config": _generation_config,
     "gpt2-vocab": partial(_vocab_and_merges, tokenizer_class="GPT2Tokenizer", add_bos_token=True),
     "qwen2-vocab": partial(_vocab_and_merges, tokenizer_class="Qwen2Tokenizer"),
+    "added-tokens-json": _added_tokens_beside_the_tokenizer,
+    "no-named-start": _no_named_start,
+    "sentencepiece-user-symbols": partial(_sentencepiece, symbols=["<tool>"]),
     "sentencepiece": _sentencepiece,
     "sentencepiece-legacy": partial(_sentencepiece, legacy=True),
 }
+
+_TOOL_TEMPLATE = """\
+{{ tools | tojson(indent=1) if tools }}{{ 'fast' if enable_thinking is false }}
+{% for m in messages %}
+<|turn|>{{ m.role }}{{ m.reasoning_content }}{{ m.thinking }}:
+    {%- if m.content is string %}{{ m.content | trim if trims else m.content }}
+    {%- elif 'content' in m %}{% for part in m.content %}({{ part.text }}){% endfor %}{% endif %}
+    {%- if 'tool_calls' in m %}{{ m.tool_calls[0].function | tojson }}{% endif %}<|end|>
+{% endfor %}{{ '<|turn|>assistant:' if add_generation_prompt }}"""
+_CALL = {"type": "function", "function": {"name": "add", "arguments": {"b": "é", "a": None}}}
+_ASK, _OPEN = {"role": "user", "content": "the sum"}, {"role": "assistant", "content": "It is "}
+_PARTS = [{"type": "text", "text": "the"}, {"type": "text", "text": "user\n"}]
+
+CHATS = {
+    "tools": {"messages": [_ASK], "tools": [_CALL]},
+    "variables": {"messages": [_ASK], "variables": {"enable_thinking": False}},
+    "parts": {"messages": [{"role": "user", "content": _PARTS}]},
+    "nulls": {"messages": [_ASK, _OPEN | {"tool_calls": None}, _ASK | {"name": None}]},
+    "call": {"messages": [_ASK, {"role": "assistant", "content": None, "tool_calls": [_CALL]}]},
+    "reasoning": {"messages": [_ASK, _OPEN | {"reasoning": "hm"}, _ASK]},
+    "continued": {"messages": [_ASK, _OPEN], "continues": True},
+    "continued-trimmed": {"messages": [_OPEN], "continues": True, "variables": {"trims": 1}},
+    "continued-parts": {"messages": [_ASK, _OPEN | {"content": _PARTS}], "continues": True},
+    "not-continued": {"messages": [_ASK, _OPEN], "continues": False},
+}
+
+
+def write_for_chats(folder):
+    (write_checkpoint(folder) / "chat_template.jinja").write_text(_TOOL_TEMPLATE)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(f"Use {_TOOL_TEMPLATE}")
+    return folder
+
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_WORDS = slice(None, None, 97)

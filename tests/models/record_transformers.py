@@ -1,6 +1,6 @@
 """Records what transformers makes of `cases`, so that the tests need no PyTorch.
 
-pip install torch transformers protobuf
+pip install torch
 python -m tests.models.record_transformers
 """
 
@@ -38,7 +38,14 @@ def record_text(folder):
         "decoded": [tokenizer.decode(ids, skip_special_tokens=True) for ids in prompts],
         "chat": tokenizer.apply_chat_template(cases.CHAT, add_generation_prompt=True)["input_ids"],
         "stop_ids": stop if isinstance(stop, list) else [stop],
+        "eos_token_id": tokenizer.eos_token_id,
     }
+
+
+def record_chat(folder, messages, tools=None, variables=(), continues=False):
+    ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(messages, tools, **ending, **dict(variables))["input_ids"]
 
 
 def record_real():
@@ -63,6 +70,8 @@ def main():
         for name, write in cases.TEXTS.items():
             write(Path(scratch, name))
             texts[name] = record_text(Path(scratch, name))
+        folder = cases.write_for_chats(Path(scratch, "chats"))
+        texts["chats"] = {name: record_chat(folder, **chat) for name, chat in cases.CHATS.items()}
     arrays["real-tokens"], arrays["real-logits"] = record_real()
     cases.RECORDED.mkdir(exist_ok=True)
     np.savez(cases.RECORDED / "logits.npz", **arrays)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.models.cases import edit_json, edit_tensors
 from tests.random_checkpoint import write_checkpoint
@@ -80,7 +80,7 @@ def test_a_second_opening_imports_nothing_slow(folder):
         "open_checkpoint(sys.argv[1]); print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", program, folder], text=True).split()
-    assert not {"ml_dtypes", "jinja2", "sentencepiece", "huggingface_hub.hf_api"} & set(modules)
+    assert not {"ml_dtypes", "jinja2", "transformers", "huggingface_hub.hf_api"} & set(modules)
 
 
 def test_a_graph_needs_only_the_config(folder, tmp_path):
@@ -100,6 +100,7 @@ def test_code_in_a_checkpoint_is_never_run(folder, monkeypatch):
     for name in ("custom", "json", "jinja2"):
         (folder / f"{name}.py").write_text("open('ran', 'w')")
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "custom.Model"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", None]})
     monkeypatch.chdir(folder)
     assert Text(open_checkpoint(".").text).encode_chat([{"role": "user", "content": "Hi"}])
     assert not (folder / "ran").exists()
@@ -140,6 +141,12 @@ def test_the_family_in_the_docs_needs_only_its_own_file(folder, tmp_path, monkey
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"is_causal": False}, "is_causal"),
+        ("qwen2", {"is_causal": None}, "is_causal is null"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("gemma3", {"hidden_activation": None}, "hidden_activation is null"),
+        ("gemma3", {"query_pre_attn_scalar": None}, "query_pre_attn_scalar is null"),
+        ("gpt2", {"scale_attn_weights": None}, "scale_attn_weights is null"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "truncate": None}}, "truncate is null"),
         ("llama", {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ("llama", {"intermediate_size": 101}, r"shape \(100, 72\).*implies \(101, 72\)"),
@@ -189,7 +196,7 @@ def test_a_bad_tensor_is_named(folder, change, cause):
         ("model.safetensors", lambda data: b"", "is truncated"),
         ("model.safetensors", lambda data: LFS_POINTER.encode(), "is a Git LFS pointer"),
         ("tokenizer.json", lambda data: LFS_POINTER.encode(), "is a Git LFS pointer"),
-        ("tokenizer.json", lambda data: data[:-9], "is not a valid tokenizer"),
+        ("tokenizer.json", lambda data: data[:-9], "is not valid JSON"),
         ("config.json", lambda data: data[:-9], "is not valid JSON"),
         ("config.json", lambda data: b"[]", "must hold a JSON object"),
         ("config.json", lambda data: data.decode().encode("utf-16"), "is not UTF-8"),
@@ -225,6 +232,45 @@ def test_a_missing_shard_is_named(tmp_path):
     write_checkpoint(tmp_path, shards=3)
     (tmp_path / "model-00002-of-00003.safetensors").unlink()
     assert_refused(tmp_path, "model-00002-of-00003.safetensors is missing")
+
+
+def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path):
+    expected = open_checkpoint(write_checkpoint(tmp_path, shards=2)).fingerprint
+    first, second = sorted(tmp_path.glob("model-*"))
+    for source, target in ((first, second), (second, first)):
+        stale = {name: -values for name, values in load_file(source).items()}
+        save_file(stale | load_file(target), target)
+    assert open_checkpoint(tmp_path).fingerprint == expected
+
+
+def test_two_names_for_one_tensor_are_refused(folder):
+    edit_tensors(folder, lambda old: old | {UP.removeprefix("model."): -old[UP]})
+    assert_refused(folder, "holds one tensor twice")
+
+
+@pytest.mark.parametrize("beside_its_base", [True, False])
+def test_an_adapter_is_refused_as_one(folder, tmp_path, beside_its_base):
+    place = folder if beside_its_base else tmp_path
+    (place / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_refused(place, "holds an adapter")
+
+
+def test_a_tokenizer_that_transformers_cannot_read_is_named(folder):
+    edit_json(folder / "tokenizer.json", model={"type": "New"})
+    assert_refused(folder, "cannot read the tokenizer")
+
+
+def test_a_checkpoint_that_changes_as_it_is_checked_is_not_remembered(folder, monkeypatch):
+    verify, expected = CheckpointWeights.verify, read_graph(folder)
+
+    def edit_meanwhile(weights):
+        edit_json(folder / "config.json", rope_theta=70.0)
+        return verify(weights)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointWeights, "verify", edit_meanwhile)
+        assert_refused(folder, "changed while it was in use")
+    assert open_checkpoint(folder).graph != expected
 
 
 def test_an_index_cannot_leave_its_folder(tmp_path):

@@ -41,13 +41,6 @@ def test_a_file_gives_back_all_that_was_written(path):
     np.testing.assert_array_equal(model.embed, EMBED, strict=True)
 
 
-def test_the_image_is_an_aligned_read_only_map(path):
-    image = ConvertedModel.open(path).image
-    assert isinstance(image, np.memmap)
-    assert image.ctypes.data % 64 == 0
-    assert not image.flags.writeable
-
-
 def test_the_safetensors_library_reads_every_section(path):
     tensors = load_file(path)
     np.testing.assert_array_equal(np.concatenate([tensors[it] for it in GRAPH.sections]), IMAGE)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from tests.models.cases import edit_json
 from tests.random_checkpoint import write_checkpoint
@@ -24,22 +24,31 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, path = self.server, urlparse(self.path).path
         hub.requests.append(path)
-        files = {file.name: file for file in hub.folder.iterdir()}
-        if f"/{MODEL}/" not in path:
+        latest = f"{len(hub.commits):040x}"
+        self.commit = next((part for part in path.split("/") if len(part) == 40), latest)
+        files = {file.name: file for file in hub.commits[int(self.commit, 16) - 1].iterdir()}
+        if f"/{MODEL}/" not in f"{path}/":
             return self.reply(404, error="RepoNotFound")
-        if path.startswith("/api/"):
-            tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": "0"}
+                for name, file in files.items()
+            ]
             return self.reply(200, json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            return self.reply(200, json.dumps({"id": MODEL, "sha": latest}).encode())
         name = path.rpartition("/")[2]
         if name in hub.gated:
             return self.reply(403, error="GatedRepo")
+        if self.command == "GET" and name in hub.on_download:
+            hub.on_download.pop(name)()
         return self.reply(200, files[name].read_bytes())
 
     def reply(self, status, body=b"", error=""):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("X-Repo-Commit", self.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         return body
@@ -52,7 +61,8 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = write_checkpoint(tmp_path / "repository", shards=2)
-        server.requests, server.gated = [], []
+        server.commits = [server.folder]
+        server.requests, server.gated, server.on_download = [], [], {}
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -72,7 +82,7 @@ def fetched(hub):
 def test_a_model_is_downloaded_once_and_without_what_it_does_not_need(hub):
     (hub.folder / "chat_template.jinja").write_text("template")
     needed = {path.name for path in hub.folder.iterdir()}
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "tokenizer.model", "custom.py"):
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "custom.py"):
         (hub.folder / name).write_text("unused")
     assert open_checkpoint(MODEL).fingerprint == open_checkpoint(hub.folder).fingerprint
     assert fetched(hub) == needed
@@ -121,3 +131,47 @@ def test_offline_only_the_cache_serves(hub, monkeypatch):
     assert open_checkpoint(MODEL).graph.vocab_size == 300
     with pytest.raises(TwinmacError, match="HF_HUB_OFFLINE"):
         open_checkpoint("someone/other")
+
+
+def test_a_config_of_an_earlier_commit_is_not_used_with_later_weights(hub, tmp_path):
+    read_graph(MODEL)
+    hub.commits.append(write_checkpoint(tmp_path / "new", seed=1, rope_theta=70.0))
+    assert open_checkpoint(MODEL).fingerprint == open_checkpoint(tmp_path / "new").fingerprint
+
+
+def test_a_commit_during_a_download_is_not_mixed_in(hub, tmp_path):
+    new = write_checkpoint(tmp_path / "new", seed=1, shards=2, chat_template="new")
+    hub.on_download["tokenizer.json"] = lambda: hub.commits.append(new)
+    assert open_checkpoint(MODEL).fingerprint == open_checkpoint(hub.folder).fingerprint
+    assert len(hub.commits) == 2
+
+
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("lacking", ["chat_template.jinja", "generation_config.json"])
+def test_what_another_tool_left_out_is_fetched(hub, monkeypatch, lacking, listed):
+    (hub.folder / "chat_template.jinja").write_text("template")
+    edit_json(hub.folder / "generation_config.json", eos_token_id=7)
+    if listed:
+        HfApi().snapshot_download(MODEL, ignore_patterns=lacking)
+    for name in () if listed else {path.name for path in hub.folder.iterdir()} - {lacking}:
+        HfApi().hf_hub_download(MODEL, name)
+    with monkeypatch.context() as patch, pytest.raises(TwinmacError, match="give the folder"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_checkpoint(MODEL)
+    assert open_checkpoint(MODEL).fingerprint == open_checkpoint(hub.folder).fingerprint
+
+
+def test_what_hf_download_left_needs_no_network(hub):
+    HfApi().snapshot_download(MODEL)
+    hub.requests.clear()
+    assert open_checkpoint(MODEL).fingerprint == open_checkpoint(hub.folder).fingerprint
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_an_adapter_on_the_hub_is_refused(hub, downloaded):
+    (hub.folder / "adapter_config.json").write_text("{}")
+    if downloaded:
+        HfApi().snapshot_download(MODEL)
+    with pytest.raises(TwinmacError, match="holds an adapter"):
+        open_checkpoint(MODEL)

@@ -1,9 +1,10 @@
 import json
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, pre_tokenizers
 
 from tests.models import cases
 from tests.random_checkpoint import write_checkpoint
@@ -38,18 +39,70 @@ def test_tokens_and_stopping_match_transformers(tmp_path, case):
     assert TextSpec.from_json(spec.to_json()) == spec
     text = Text(spec)
     prompts = [text.encode(prompt) for prompt in cases.PROMPTS]
-    assert RECORDED[case] == {
-        "prompts": prompts,
-        "decoded": [text.decode(ids) for ids in prompts],
-        "chat": text.encode_chat(cases.CHAT),
-        "stop_ids": sorted(text.stop_ids),
-    }
+    recorded = RECORDED[case]
+    assert prompts == recorded["prompts"]
+    assert [text.decode(ids) for ids in prompts] == recorded["decoded"]
+    assert text.encode_chat(cases.CHAT) == recorded["chat"]
+    assert text.stop_ids == {*recorded["stop_ids"], recorded["eos_token_id"]}
 
 
-def test_the_tokenizers_end_token_stops_a_model_that_names_no_other(tmp_path):
-    write_checkpoint(tmp_path, eos_token_id=None)
-    cases.edit_json(tmp_path / "tokenizer_config.json", eos_token="<|turn|>")
-    assert open_checkpoint(tmp_path).text.stop_ids == (2,)
+@pytest.mark.parametrize("case", cases.CHATS)
+def test_a_chat_renders_as_in_transformers(tmp_path, case):
+    text = Text(open_checkpoint(cases.write_for_chats(tmp_path)).text)
+    assert text.encode_chat(**cases.CHATS[case]) == RECORDED["chats"][case]
+    if case.startswith("continued"):
+        assert (
+            text.encode_chat(**cases.CHATS[case] | {"continues": None}) == RECORDED["chats"][case]
+        )
+
+
+def test_the_file_decides_ordinary_text_where_transformers_would_not(tmp_path):
+    """GPT-2's class has no rule that splits off digits. SmolLM2's file has one."""
+    path = write_checkpoint(tmp_path) / "tokenizer.json"
+    cases.edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    own = Tokenizer.from_file(str(path))
+    apart = pre_tokenizers.Split("h", "isolated")
+    own.pre_tokenizer = pre_tokenizers.Sequence([apart, own.pre_tokenizer])
+    own.save(str(path))
+    assert Text(open_checkpoint(tmp_path).text).encode("a the") == own.encode("a the").ids
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}{{ ':' + m.content }}{% endfor %}",
+        "{% for m in messages %}:{{ m.content if m.content is string }}{% endfor %}",
+        "{% for m in messages %}:{{ m.content }}{% endfor %}",
+    ],
+)
+def test_parts_are_joined_for_a_template_that_would_lose_them(spec, template):
+    text = Text(replace(spec, chat_template=template))
+    parts = [{"type": "text", "text": "a\nb"}, {"type": "text", "text": "c"}]
+    assert text.decode(text.encode_chat([{"role": "user", "content": parts}])) == ":a\nb\nc"
+
+
+def test_a_message_may_be_a_client_librarys_object(spec):
+    message = make_dataclass("Message", ["role", "content", "tool_calls"])("user", "Hello", None)
+    assert Text(spec).encode_chat([message]) == Text(spec).encode_chat(HELLO)
+
+
+def test_a_part_that_is_no_text_is_refused(spec):
+    with pytest.raises(TwinmacError, match="part of type image_url"):
+        Text(spec).encode_chat([{"role": "user", "content": [{"type": "image_url"}]}])
+
+
+@pytest.mark.parametrize(
+    ("template", "eos_token", "stop_ids"),
+    [
+        (None, "<|turn|>", (2, 7)),
+        ("{% for m in messages %}{{ m.content }}\n<|turn|>{% endfor %}", "<|end|>", (1, 2, 7)),
+        ("{% for m in messages %}<|turn|>{{ m.content }}.{% endfor %}", "<|end|>", (1, 7)),
+    ],
+)
+def test_whatever_ends_a_turn_stops_an_answer(tmp_path, template, eos_token, stop_ids):
+    write_checkpoint(tmp_path, chat_template=template, eos_token_id=7)
+    cases.edit_json(tmp_path / "tokenizer_config.json", eos_token=eos_token)
+    assert open_checkpoint(tmp_path).text.stop_ids == stop_ids
 
 
 def test_an_image_token_past_the_embedding_is_refused_only_in_a_prompt(tmp_path):
@@ -126,10 +179,10 @@ def test_a_template_that_never_ends_is_stopped(spec, monkeypatch, template):
         Text(replace(spec, chat_template=template)).encode_chat(HELLO)
 
 
-def test_conversations_are_rendered_each_by_itself(spec):
+def test_questions_are_rendered_each_by_itself(spec):
     text = Text(spec)
-    first, second = text.encode_chats([HELLO, HELLO * 2], add_generation_prompt=False)
-    assert [text.decode(first), text.decode(second)] == ["user\nHello", "user\nHello" * 2]
+    chats = [[{"role": "user", "content": question}] for question in "ab"]
+    assert text.encode_questions("ab") == list(map(text.encode_chat, chats))
 
 
 @pytest.mark.parametrize(

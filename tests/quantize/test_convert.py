@@ -79,7 +79,7 @@ def fill_disk_at(monkeypatch, record):
 
     def failing(self, name, **arrays):
         if name == record:
-            self.scratch.write_bytes(b"half a record")
+            (self.folder / "partial").write_bytes(b"half a record")
             raise OSError(errno.ENOSPC, "No space left on device")
         save(self, name, **arrays)
 
@@ -143,17 +143,17 @@ def test_a_full_disk_keeps_the_old_file_and_the_work(tmp_path, checkpoint, whole
     assert output.read_bytes() == whole.read_bytes()
 
 
-def test_damaged_work_is_reported_and_thrown_away(tmp_path, checkpoint):
+@pytest.mark.parametrize("harm", ["flip", "delete"])
+def test_damaged_work_is_done_again(tmp_path, checkpoint, whole, harm):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TwinmacError):
         fill_disk_at(patch, "head")
         convert(checkpoint, tmp_path / "model")
-    (record,) = tmp_path.glob(".*/layer-0")
+    (record,) = tmp_path.glob(".*/layer-0.npz")
     data = bytearray(record.read_bytes())
     data[len(data) // 2] ^= 1
-    record.write_bytes(data)
-    with pytest.raises(TwinmacError, match="damaged"):
-        convert(checkpoint, tmp_path / "model")
-    assert not list(tmp_path.iterdir())
+    record.write_bytes(data) if harm == "flip" else record.unlink()
+    convert(checkpoint, tmp_path / "model")
+    assert (tmp_path / "model").read_bytes() == whole.read_bytes()
 
 
 def test_the_disk_check_comes_first_and_covers_the_peak(tmp_path, checkpoint, monkeypatch):
@@ -170,12 +170,6 @@ def test_the_disk_check_comes_first_and_covers_the_peak(tmp_path, checkpoint, mo
     with pytest.raises(TwinmacError, match=r"needs 2 MB in .* MB free"):
         convert(checkpoint, tmp_path / "other")
     assert not texts
-
-
-@pytest.mark.parametrize(("name", "cause"), [(".", "not a plain file"), ("a/b", "No such file")])
-def test_an_output_that_cannot_be_written_is_refused(tmp_path, checkpoint, name, cause):
-    with pytest.raises(TwinmacError, match=cause):
-        convert(checkpoint, tmp_path / name)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,6 +92,30 @@ def test_two_answers_of_one_model_may_be_read_in_turns(model):
     assert [answer.finish().token_ids for answer in answers] == alone
 
 
+@pytest.mark.parametrize("backend", ["emulator", "rtl"])
+def test_threads_each_get_their_own_answer(converted, backend):
+    model = twinmac.load(converted, backend, "tiny", context=64)
+    jobs = [
+        lambda: model.generate(TOKENS[:9], 4).finish().token_ids,
+        lambda: "".join(model.generate(TOKENS[20:25], 4, temperature=1)),
+        lambda: model.logits(TOKENS[30:34]).tolist(),
+    ] * (8 if backend == "emulator" else 1)
+    alone = [job() for job in jobs]
+    model.close()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        assert list(pool.map(lambda job: job(), jobs)) == alone
+
+
+def test_an_answer_that_outlives_its_model_says_so_every_time(model):
+    answer = model.generate("Hi", 40, speculation=False)
+    next(answer)
+    model.close()
+    for _ in range(2):
+        with pytest.raises(TwinmacError, match="the model was closed"):
+            answer.finish()
+    assert model.generate("Hi", 40).finish().text.startswith(answer.text)
+
+
 def test_an_interrupted_pass_leaves_no_stale_cache(model, monkeypatch):
     expected = model.generate(TOKENS[:40], 6).finish().token_ids
 
@@ -99,8 +124,9 @@ def test_an_interrupted_pass_leaves_no_stale_cache(model, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(model.device_decoder, "read_logits", interrupt)
-        model.generate(TOKENS[100:140], 6).finish()
+        (other := model.generate(TOKENS[100:140], 6)).finish()
     assert model.generate(TOKENS[:40], 6).finish().token_ids == expected
+    assert other.finish().token_ids == model.generate(TOKENS[100:140], 6).finish().token_ids
 
 
 @pytest.mark.parametrize("sampler", [Sampler(), Sampler(0.15, 0.9, seed=3), Sampler(1, seed=4)])
@@ -145,6 +171,8 @@ def test_a_text_is_a_users_turn_unless_it_is_raw(model):
 def test_a_model_without_a_template_continues_the_text(tmp_path, own_cache):
     model = twinmac.load(write_checkpoint(tmp_path / "base", chat_template=None), "float")
     assert model.encode("Hi") == model.text.encode("Hi")
+    assert 1 not in model.encode("a<|end|>b")
+    assert 1 in model.encode("a<|end|>b", raw=True)
     with pytest.raises(TwinmacError, match="no chat template"):
         model.generate("Hi", system="Be brief")
     with pytest.raises(TwinmacError, match="no chat template"):
@@ -162,6 +190,25 @@ def test_a_model_without_a_template_continues_the_text(tmp_path, own_cache):
         (lambda model: model.generate(["Hi", "there"]), "list of integers"),
         (lambda model: model.generate("Hi", 0), "must be 1 or more"),
         (lambda model: model.generate("Hi", raw=True, system="S"), "no system message"),
+        (lambda model: model.generate(b"hello"), "not bytes"),
+        (lambda model: model.generate(None), "not NoneType"),
+        (lambda model: model.generate({5, 6}), "not set"),
+        (lambda model: model.generate({"role": "user", "content": "Hi"}), "not dict"),
+        (lambda model: model.generate([True, False]), "list of integers"),
+        (lambda model: model.generate("Hi", None), "None must be a whole number"),
+        (lambda model: model.generate("Hi", 2.5), "2.5 must be a whole number"),
+        (lambda model: model.generate("Hi", temperature="1"), "'1' must be a number"),
+        (lambda model: model.generate("Hi", top_p=None), "must be a number"),
+        (lambda model: model.generate("Hi", seed=0.5), "must be a whole number"),
+        (lambda model: model.generate("Hi", system=b"S"), "must be a text"),
+        (lambda model: model.generate("Hi", raw="no"), "True or False"),
+        (lambda model: model.generate("Hi", tools=[print]), "must be plain data"),
+        (lambda model: model.generate("Hi", tools={"name": "f"}), "list of JSON schemas"),
+        (lambda model: model.generate("Hi", template_vars=["a"]), "must be a dictionary"),
+        (lambda model: model.generate("Hi", template_vars={"messages": []}), "messages is no"),
+        (lambda model: model.generate([5], tools=[{}]), "a raw prompt has no tools"),
+        (lambda model: model.logits(b"hello"), "not bytes"),
+        (lambda model: model.logits([[1], [2, 3]]), "list of integers"),
         (lambda model: model.logits([3, -1]), "from 0 to 299"),
         (lambda model: model.logits([300]), "from 0 to 299"),
         (lambda model: model.logits([1] * 513), "exceed the context"),
@@ -178,6 +225,13 @@ def test_a_bad_backend_or_context_is_refused(converted):
         twinmac.load(converted, backend="gpu")
     with pytest.raises(TwinmacError, match="use 1 to 512"):
         twinmac.load(converted, context=513)
+
+
+@pytest.mark.parametrize("function", [twinmac.load, twinmac.estimate])
+@pytest.mark.parametrize("wrong", [{"context": 100.0}, {"hardware": None}, {"model": 5}])
+def test_an_argument_of_the_wrong_type_is_named(converted, function, wrong):
+    with pytest.raises(TwinmacError, match=f"{next(iter(wrong))} = .* must be"):
+        function(**{"model": converted} | wrong)
 
 
 def test_a_full_conversation_forgets_its_older_half_but_not_the_system_message(converted):

@@ -35,6 +35,11 @@ def test_a_file_changes_only_what_it_names(tmp_path, encoding):
         ("[ddr]\ngb_per_s = 13", "ddr.gb_per_s = 13 must be a list"),
         ("[ddr]\ngb_per_s = [4, 8]", "a rate for each of 1 to 4 busy ports"),
         ("[gemm]\n\nwidth 16", "line 3"),
+        ("[gemm]\nwidth = 64", r"use one of 8, 16, 32 \(nearest: 32"),
+        ("[gemm]\nwidth = 3", r"use one of 8, 16, 32 \(nearest: 8"),
+        ("[gemm]\narrays = " + "9" * 5000, "too many digits"),
+        ("[ddr]\nseek_ns = 0x" + "f" * 5000, "too many digits"),
+        ("[\0g\0e\0m\0m\0]\0", "not UTF-8"),
         ("", "sets nothing"),
         ("#" * 70_000, "limit of 65,536 bytes"),
     ],
@@ -45,6 +50,12 @@ def test_a_fault_in_the_file_is_named(tmp_path, text, cause):
     path.write_text(text)
     with pytest.raises(TwinmacError, match=f"board.toml.*{cause}"):
         load_hardware(path)
+
+
+def test_utf_16_is_named(tmp_path):
+    (tmp_path / "board.toml").write_text("[gemm]\nwidth = 16", "utf-16")
+    with pytest.raises(TwinmacError, match="not UTF-8 text: save it as UTF-8"):
+        load_hardware(tmp_path / "board.toml")
 
 
 def test_an_unknown_name_lists_the_presets():

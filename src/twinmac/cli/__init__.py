@@ -1,6 +1,7 @@
 """The command line. A command imports what it needs when it runs, so that `--help` is instant."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends as one line on stderr."""
     # Exiting unwinds, so a board's DMA stops and scratch files go, as they do after Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if sys.stderr is None:  # `print` would send the statistics to stdout.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        _fail("standard output is closed: send it to a file or to /dev/null")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

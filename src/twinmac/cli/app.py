@@ -1,8 +1,9 @@
 """The list of commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from twinmac.cli.bench import bench
 from twinmac.cli.board import kit, selftest
@@ -14,7 +15,26 @@ from twinmac.cli.generate import chat, run
 from twinmac.cli.synth import synth
 from twinmac.cli.verilog import verilog
 
+
+class _FlagsTakeNoValue:
+    """Typer's help would show `<bool>` after each flag."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)  # pyright: ignore[reportAttributeAccessIssue]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_FlagsTakeNoValue, TyperCommand): ...
+
+
+class _Group(_FlagsTakeNoValue, TyperGroup): ...
+
+
 app = typer.Typer(
+    cls=_Group,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -28,7 +48,7 @@ _PANELS = {
 }
 for _panel, _commands in _PANELS.items():
     for _name, _command in _commands.items():
-        app.command(_name, rich_help_panel=_panel)(_command)
+        app.command(_name, cls=_Command, rich_help_panel=_panel)(_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """`twinmac bench`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,8 @@ from twinmac.cli import options
 from twinmac.cli.output import print_json, print_phases, print_table
 from twinmac.errors import TwinmacError
 from twinmac.runtime import defaults
+
+_PLOTS = ("roofline.svg", "timeline.svg")
 
 
 def bench(
@@ -49,46 +52,44 @@ def bench(
 
     Example: twinmac bench HuggingFaceTB/SmolLM2-135M-Instruct --backend rtl --decode-only
     """
+    from twinmac.host.outputs import writing_file, writing_folder
     from twinmac.runtime import bench
     from twinmac.runtime.model import Model
+    from twinmac.runtime.plots import plot_roofline, plot_timeline, require_matplotlib
     from twinmac.runtime.roofline import phase_figures
-    from twinmac.runtime.timeline import write_trace
+    from twinmac.runtime.timeline import TRACE_SIGNATURE, write_trace
 
     # A run on the RTL takes minutes, so whatever can be refused is refused before it.
     if backend == "board" and (trace or plot):
         raise TwinmacError("the board records no timeline: use --backend rtl or emulator")
-    if trace and (trace.is_dir() or not trace.parent.is_dir()):
-        raise TwinmacError(
-            f"cannot write the trace to {trace}: name a file in a folder that exists"
-        )
     if plot:
-        import twinmac.runtime.plots  # noqa: F401
-
-        plot.mkdir(parents=True, exist_ok=True)
+        require_matplotlib()
     if new_tokens is None:
         new_tokens = defaults.RTL_NEW_TOKENS if backend == "rtl" else defaults.NEW_TOKENS
 
-    with Model(model, backend, hardware, context) as loaded:
-        prefill, decode = bench.measure_phases(loaded, prompt_tokens, new_tokens, decode_only)
-        figures = phase_figures(loaded.source.graph, loaded.hardware, prefill, decode)
-        if speculation or (speculation is None and backend != "rtl"):
-            figures["speculation"] = {
-                kind: bench.compare_speculation(loaded, prompt, new_tokens)
-                for kind, prompt in bench.SPECULATION_PROMPTS.items()
-            }
-    if matmul:
-        figures["matmul"] = bench.measure_matmul(backend, loaded.hardware)
-    (print_json if as_json else _print)(figures)
+    with ExitStack() as outputs:
+        plots = plot and outputs.enter_context(writing_folder(plot, _PLOTS))
+        trace = trace and outputs.enter_context(writing_file(trace, TRACE_SIGNATURE))
 
-    clock_mhz = figures["clock_mhz"]
-    if trace:
-        write_trace(trace, prefill.traces + decode.traces, clock_mhz)
-    if plot:
-        from twinmac.runtime.plots import plot_roofline, plot_timeline
+        with Model(model, backend, hardware, context) as loaded:
+            prefill, decode = bench.measure_phases(loaded, prompt_tokens, new_tokens, decode_only)
+            figures = phase_figures(loaded.source.graph, loaded.hardware, prefill, decode)
+            if speculation or (speculation is None and backend != "rtl"):
+                figures["speculation"] = {
+                    kind: bench.compare_speculation(loaded, prompt, new_tokens)
+                    for kind, prompt in bench.SPECULATION_PROMPTS.items()
+                }
+        if matmul:
+            figures["matmul"] = bench.measure_matmul(backend, loaded.hardware)
+        (print_json if as_json else _print)(figures)
 
-        plot_roofline(plot / "roofline.svg", loaded.source.name, figures, loaded.hardware)
-        traces = {"prefill": prefill.traces, "decode": decode.traces}
-        plot_timeline(plot / "timeline.svg", traces, clock_mhz)
+        clock_mhz = figures["clock_mhz"]
+        if trace:
+            write_trace(trace, prefill.traces + decode.traces, clock_mhz)
+        if plots:
+            roofline, timeline = (plots / name for name in _PLOTS)
+            plot_roofline(roofline, loaded.source.name, figures, loaded.hardware)
+            plot_timeline(timeline, {"prefill": prefill.traces, "decode": decode.traces}, clock_mhz)
 
 
 def _print(figures: dict[str, Any]) -> None:

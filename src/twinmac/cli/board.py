@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from twinmac.cli import options
-from twinmac.cli.output import print_table, provenance, say
+from twinmac.cli.output import print_table, provenance
 from twinmac.errors import TwinmacError
+from twinmac.host.progress import say
 
 
 def kit(

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from twinmac.cli import options
-from twinmac.cli.output import megabytes, print_json, print_table, say
-from twinmac.cli.text_file import read_text
+from twinmac.cli.inputs import read_file
+from twinmac.cli.output import megabytes, print_json, print_table
+from twinmac.host.progress import say
 
 
 def convert(
@@ -17,16 +18,19 @@ def convert(
         Path | None,
         Option(metavar="TEXT_FILE", help="Calibrate on this text, not on text the model writes."),
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace a file that is not a converted model.")
+    ] = False,
 ) -> None:
     """Quantise a checkpoint into one file that runs anywhere.
 
     Example: twinmac convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.twinmac
     """
-    text = read_text(calibration) if calibration else None
+    text = read_file(calibration) if calibration else None
 
-    from twinmac.runtime.source import ModelSource
+    from twinmac.runtime.source import convert
 
-    ModelSource(model).convert(output, text)
+    convert(model, output, text, force)
     say(f"Wrote {output}, {megabytes(output.stat().st_size)}.")
 
 
@@ -46,7 +50,7 @@ def evaluate(
 
     Example: twinmac eval HuggingFaceTB/SmolLM2-135M-Instruct book.txt --max-tokens 4096
     """
-    text = read_text(text_file)
+    text = read_file(text_file)
 
     from twinmac.runtime.evaluate import evaluate
     from twinmac.runtime.model import Model

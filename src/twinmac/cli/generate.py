@@ -1,21 +1,25 @@
 """`twinmac run` and `twinmac chat`."""
 
+import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from twinmac.cli import options
-from twinmac.cli.output import print_json, provenance, say
-from twinmac.cli.text_file import read_text
+from twinmac.cli.inputs import read_prompt, require_stdin
+from twinmac.cli.output import print_json, provenance
 from twinmac.errors import TwinmacError
+from twinmac.host.progress import say
 from twinmac.runtime import defaults
 
 if TYPE_CHECKING:
     from twinmac.runtime.generation import Generation
 
+_LITERALS = {"true": True, "false": False, "none": None}
 _STOPS = {
     "length": "The answer was cut at --max-tokens.",
     "context": "The answer was cut at the end of the context.",
@@ -24,9 +28,12 @@ _STOPS = {
 
 def run(
     model: options.ModelName,
-    prompt: Annotated[str | None, Argument(help="The question, or the text to continue.")] = None,
+    prompt: Annotated[
+        str | None, Argument(help="The question, or the text to continue. - is stdin.")
+    ] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file.")] = None,
     system: options.System = None,
+    template_var: options.TemplateVars = None,
     raw: options.Raw = False,
     max_tokens: options.MaxTokens = defaults.MAX_TOKENS,
     temperature: options.Temperature = 0.0,
@@ -38,13 +45,12 @@ def run(
     context: options.Context = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Stream a model's answer to a prompt.
+    """Stream a model's answer to a prompt: the argument, then the file, then what is piped in.
 
     Example: twinmac run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
     """
-    if (prompt is None) == (prompt_file is None):
-        raise TwinmacError("give either a prompt or --prompt-file")
-    text = read_text(prompt_file).removesuffix("\n") if prompt_file else prompt or ""
+    variables = _variables(template_var)
+    text = read_prompt(prompt, prompt_file)
 
     from twinmac.runtime.model import Model
 
@@ -57,6 +63,7 @@ def run(
             seed=seed,
             system=system,
             raw=raw,
+            template_vars=variables,
             speculation=speculation,
         )
         if as_json:
@@ -68,6 +75,7 @@ def run(
 def chat(
     model: options.ModelName,
     system: options.System = None,
+    template_var: options.TemplateVars = None,
     max_tokens: options.MaxTokens = defaults.MAX_TOKENS,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
@@ -85,9 +93,11 @@ def chat(
     from twinmac.runtime.model import Model
     from twinmac.runtime.sampling import Sampler
 
+    require_stdin()
+    variables = _variables(template_var)
     sampling = vars(Sampler(temperature, top_p, seed))
     with Model(model, backend, hardware, context) as loaded:
-        conversation = Conversation(loaded, system, max_tokens)
+        conversation = Conversation(loaded, system, max_tokens, variables)
         loaded.open()
         for question in filter(str.strip, _lines()):
             try:
@@ -100,6 +110,19 @@ def chat(
             answer = loaded.generate(prompt_ids, max_tokens, speculation=speculation, **sampling)
             _stream(answer, loaded.hardware.clocks.core_mhz)
             conversation.record(answer.text)
+
+
+def _variables(settings: list[str] | None) -> dict[str, Any]:
+    """A value is JSON where it can be, and else text. Python's `False` is JSON's `false`."""
+    variables = {}
+    for setting in settings or ():
+        name, equals, value = setting.partition("=")
+        if not (equals and name.isidentifier()):
+            raise TwinmacError(f"--template-var {setting[:80]} must have the form NAME=VALUE")
+        variables[name] = _LITERALS.get(value.strip().lower(), value)
+        with suppress(ValueError, RecursionError):
+            variables[name] = json.loads(value)
+    return variables
 
 
 def _lines() -> Iterator[str]:

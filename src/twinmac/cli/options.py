@@ -41,3 +41,7 @@ Speculation = Annotated[
     bool, Option(help="Check guessed tokens in one batch. The answer is the same.")
 ]
 PromptTokens = Annotated[int, Option(help="Tokens in the prompt.")]
+TemplateVars = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="Set a variable of the chat template. May be repeated."),
+]

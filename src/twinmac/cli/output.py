@@ -1,7 +1,6 @@
 """How figures are printed."""
 
 import json
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,6 @@ _SOURCES = {
     "rtl": "counted in RTL simulation",
     "board": "counted on the board",
 }
-
-
-def say(text: str) -> None:
-    """Progress and statistics go to stderr."""
-    print(text, file=sys.stderr)
 
 
 def print_json(figures: dict[str, Any]) -> None:

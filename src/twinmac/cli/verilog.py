@@ -80,9 +80,12 @@ def verilog(
     """
     common = ("block", "output", "name")
     options = {k: v for k, v in context.params.items() if v is not None and k not in common}
-    if output.exists() and not output.is_dir():
-        raise TwinmacError(f"{output} is a file: give a folder for the bundle")
-    summary = write_block(block, options, output, name)
+
+    from twinmac.export.bundles.bundle import bundle_files, top_name
+    from twinmac.host.outputs import writing_folder
+
+    with writing_folder(output, bundle_files(top_name(block.name.lower(), name))) as folder:
+        summary = write_block(block, options, folder, name)
     print(f"{summary}\nWritten to {output}; `make` in its tb/ runs the testbench.", file=sys.stderr)
 
 
@@ -93,7 +96,7 @@ def write_block(block: Block, options: dict[str, Any], folder: Path, name: str) 
     from twinmac.export.bundles.scaler import write_scaler
     from twinmac.rtl.blocks.dual_mac import DualMacConfig
     from twinmac.rtl.blocks.scaler import ScalerConfig
-    from twinmac.spec.config import GemmConfig, GemvConfig
+    from twinmac.spec.config import GemmConfig, GemvConfig, require_npu_width
     from twinmac.spec.hardware_file import load_hardware
 
     def given(config: Any) -> dict[str, Any]:
@@ -117,6 +120,8 @@ def write_block(block: Block, options: dict[str, Any], folder: Path, name: str) 
         return write_scaler(ScalerConfig(**options), folder, name)
 
     base = load_hardware(options.get("hardware", "kv260"))
+    if block is Block.NPU and "width" in options:
+        require_npu_width(options["width"])
     options.setdefault("cascade", min(base.gemm.cascade, options.get("height", base.gemm.height)))
     gemm, gemv = replace(base.gemm, **given(GemmConfig)), replace(base.gemv, **given(GemvConfig))
     if block is Block.NPU:

@@ -24,7 +24,7 @@ FIRST_BUCKET_POSITIONS = 256
 
 
 def engine_opcode(engine: str) -> Opcode:
-    if engine not in ENGINES:
+    if engine not in list(ENGINES):
         raise TwinmacError(f"there is no engine {engine!r}: use {' or '.join(ENGINES)}")
     return ENGINES[engine]
 

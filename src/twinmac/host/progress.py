@@ -1,14 +1,20 @@
-"""Progress bars, on stderr and only at a terminal."""
+"""Messages on stderr, and progress bars if that is a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
+def say(text: str) -> None:
+    """Progress and statistics go to stderr."""
+    if sys.stderr:
+        print(text, file=sys.stderr)
+
+
 @contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
     """Show a bar with an estimate of the time left. Yields a function that advances it."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
 

@@ -1,7 +1,7 @@
 """A script that renders a chat template as transformers does, under a limit of memory.
 
-It reads `{template, variables, conversations, memory_bytes, seconds}` as JSON and writes the list
-of texts, or exits with the cause. It runs as a process of its own, so that it can be stopped.
+It reads `{template, contexts, memory_bytes, seconds}` as JSON and writes a text for each context
+of variables, or exits with the cause. It runs as a process of its own, so that it can be stopped.
 """
 
 import json
@@ -31,9 +31,9 @@ def raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def render(request: dict[str, Any]) -> list[str]:
@@ -46,7 +46,7 @@ def render(request: dict[str, Any]) -> list[str]:
         "strftime_now": lambda form: datetime.now().strftime(form),
     }
     template = environment.from_string(request["template"], functions)
-    return [template.render(request["variables"], messages=it) for it in request["conversations"]]
+    return [template.render(context) for context in request["contexts"]]
 
 
 def main() -> None:

@@ -5,7 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from twinmac.errors import TwinmacError
-from twinmac.host.cache import cached
+from twinmac.host.cache import cached, source_digest
+from twinmac.models.checkpoint_files import CONFIG, changed, require_config, stamps
 from twinmac.models.family import Family, find_family
 from twinmac.models.graph import Graph
 from twinmac.models.hub import find_checkpoint, find_config, local_path
@@ -16,42 +17,46 @@ from twinmac.models.weights import CheckpointWeights
 
 
 class Checkpoint:
-    """A checkpoint that has passed every check.
+    """A checkpoint that has passed every check, as its files were at one moment.
 
-    `fingerprint` is a SHA-256 of `graph`, `weights` and `text`, whatever their files are called
-    and wherever they lie. Finding it reads every value, so it is remembered until a file changes.
+    `weights_digest` is a SHA-256 of the weights, and `fingerprint` one of those, `graph` and
+    `text`, whatever the files are called and wherever they lie. To find them takes every value and
+    transformers, so they are remembered with `text` until a file changes.
     """
 
-    def __init__(
-        self, name: str, folder: Path, config: Settings, family: Family, graph: Graph
-    ) -> None:
-        self.name = name
-        self.graph = graph
+    def __init__(self, name: str, folder: Path) -> None:
+        before = stamps(folder)
+        require_config(name, [path.name for path in before])
+        config, family, self.graph = _read_config(folder / CONFIG)
+        self.name, self.folder = name, folder
         tied = config.flag("tie_word_embeddings", family.tied)
-        self.weights = CheckpointWeights(folder, family, graph, tied)
-        self._folder = folder
-        self._config = config
-        self.fingerprint = cached("fingerprints", _stamp(folder), self._fingerprint).read_text()
+        self.weights = CheckpointWeights(folder, family, self.graph, tied)
+
+        def require_unchanged() -> None:
+            if stamps(folder) != before:
+                raise changed(folder)
+
+        def remember(path: Path) -> None:
+            text = read_text_spec(folder, config, self.graph.vocab_size).to_json()
+            weights = self.weights.verify()
+            require_unchanged()
+            fingerprint = hashlib.sha256(repr((self.graph, text, weights)).encode()).hexdigest()
+            path.write_text(f"{fingerprint}\n{weights}\n{text}")
+
+        key = source_digest(["models/**/*.py"], [(it.name, before[it]) for it in before])
+        remembered = cached("fingerprints", key, remember).read_text()
+        self.fingerprint, self.weights_digest, self._text = remembered.split("\n")
+        require_unchanged()
 
     @cached_property
     def text(self) -> TextSpec:
-        return read_text_spec(self._folder, self._config, self.graph.vocab_size)
-
-    def _fingerprint(self, path: Path) -> None:
-        path.write_text(_hash((self.graph, self.text.to_json(), self.weights.verify())))
+        return TextSpec.from_json(self._text)
 
 
 def open_checkpoint(model: str | Path) -> Checkpoint:
     """Open a checkpoint folder or a Hugging Face id. The config is judged before any download."""
-    config = Settings.read(find_config(model))
-    family = find_family(config)
-    graph = family.graph(config)
-    if config.has("quantization_config") or config.has("quantization"):
-        raise TwinmacError(f"{model} is already quantised: use the original float checkpoint")
-    config.require_off("transformers_weights")
-    folder = find_checkpoint(model)
-    name = folder.resolve().name if local_path(model) else str(model)
-    return Checkpoint(name, folder, config, family, graph)
+    folder = find_checkpoint(model, judge=_read_config)
+    return Checkpoint(folder.resolve().name if local_path(model) else str(model), folder)
 
 
 def read_graph(model: str | Path) -> Graph:
@@ -60,11 +65,11 @@ def read_graph(model: str | Path) -> Graph:
     return find_family(config).graph(config)
 
 
-def _stamp(folder: Path) -> str:
-    """Changes when a file does, even if its size and modification time are put back."""
-    files = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
-    return _hash([(name, it.st_ino, it.st_size, it.st_ctime_ns) for name, it in files.items()])
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()
+def _read_config(path: Path) -> tuple[Settings, Family, Graph]:
+    config = Settings.read(path)
+    family = find_family(config)
+    graph = family.graph(config)
+    if config.has("quantization_config") or config.has("quantization"):
+        raise TwinmacError(f"{path} is already quantised: use the original float checkpoint")
+    config.require_off("transformers_weights")
+    return config, family, graph

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from twinmac.errors import TwinmacError
+from twinmac.host.outputs import has_signature
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.graph import Graph, Layer, Rope
 from twinmac.models.text import TextSpec
@@ -24,7 +25,7 @@ from twinmac.spec.layout import LINE_BYTES, round_up
 
 FORMAT_VERSION = 1
 
-_SIGNATURE = b'{"__metadata__":{"format":"twinmac"'
+SIGNATURE = rb'.{8}\{"__metadata__":\{"format":"twinmac"'
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 
@@ -58,7 +59,7 @@ class ConvertedModel:
                 metadata = file.metadata()
         except SafetensorError:
             raise damaged from None
-        data = np.memmap(path, np.uint8, "r")
+        data = np.fromfile(path, np.uint8)
         if _checksum(zlib.crc32(data[:-_CHECKSUM_BYTES].data)) != bytes(data[-_CHECKSUM_BYTES:]):
             raise damaged
         if metadata["version"] != str(FORMAT_VERSION):
@@ -82,11 +83,7 @@ class ConvertedModel:
 
 def is_converted(path: str | Path) -> bool:
     """Whether `path` is a file that begins as a converted model does, damaged or not."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(_LENGTH_BYTES + len(_SIGNATURE))[_LENGTH_BYTES:] == _SIGNATURE
-    except OSError:
-        return False
+    return has_signature(Path(path), SIGNATURE)
 
 
 def tensor_bytes(graph: DeviceGraph) -> int:

@@ -31,6 +31,7 @@ def read_rope(config: Settings, head_size: int, parameters: Settings | None = No
     shared = {key: config.values[key] for key in _SHARED_KEYS if key in config.values}
     parameters = parameters.with_defaults(**shared).with_defaults(rope_theta=10_000.0)
 
+    config.require_off("rope_interleaved")
     parameters.require_off("full_attention", "sliding_attention")
     if head_size % 2:
         config.refuse("head_dim", f"RoPE needs an even head size, not {head_size}")

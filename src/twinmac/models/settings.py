@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from twinmac.errors import TwinmacError
+from twinmac.host.text_files import read_text
 
 T = TypeVar("T")
 
 MAX_SIZE = 1 << 24
+_DERIVED_IF_NULL = {
+    *("num_key_value_heads", "head_dim", "n_inner", "layer_types", "sliding_window"),
+    *("factor", "attention_factor", "beta_fast", "beta_slow", "partial_rotary_factor"),
+}
+"""transformers works these out from other keys. Any other null means "off", or nothing at all."""
 
 
 def read_file(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TwinmacError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise TwinmacError(f"{path} is not UTF-8 text: save it as that") from None
+    text = read_text(path)
     refuse_lfs_pointer(path, text)
     return text
 
@@ -33,7 +34,7 @@ def refuse_lfs_pointer(path: Path, start: str) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """One JSON object. An absent or null key takes its default, and without one is an error."""
+    """One JSON object. An absent key takes its default, and without one is an error."""
 
     values: Mapping[str, Any]
     source: str
@@ -65,6 +66,8 @@ class Settings:
         value = self.values[key] if self.has(key) else default
         if value is None:
             raise TwinmacError(f"{self.source} has no {key}")
+        if default and key in self.values and not self.has(key) and key not in _DERIVED_IF_NULL:
+            self.refuse(key, "it needs a value")
         if kind is float and type(value) is int and abs(value) <= sys.float_info.max:
             value = float(value)
         if type(value) is not kind:

@@ -36,11 +36,17 @@ class _View:
 
 
 class CheckpointWeights:
-    """Checks every name, shape and type when made, and then maps a tensor at each read."""
+    """Checks every name, shape and type when made, and then reads a tensor when asked."""
 
     def __init__(self, folder: Path, family: Family, graph: Graph, tied: bool) -> None:
         wrappers = re.compile(rf"^(({'|'.join(family.wrappers)})\.)*")
-        stored = {wrappers.sub("", tensor.name): tensor for tensor in read_tensors(folder)}
+        stored: dict[str, StoredTensor] = {}
+        for tensor in read_tensors(folder):
+            if (twin := stored.setdefault(wrappers.sub("", tensor.name), tensor)) is not tensor:
+                raise TwinmacError(
+                    f"{folder} holds one tensor twice, as {twin.name} in {twin.path.name} and as "
+                    f"{tensor.name} in {tensor.path.name}: remove one"
+                )
         if tied:
             pair = [f"{family.modules[name].module}.weight" for name in ("embed", "head")]
             for name, twin in (pair, pair[::-1]):
@@ -57,8 +63,12 @@ class CheckpointWeights:
 
     def read(self, name: str, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         view = self._views[name]
-        stored = view.stored.map()
-        values = (stored.T if view.transposed else stored)[view.rows][rows].astype(np.float32)
+        if view.transposed:
+            stored = view.stored.read(np.arange(view.stored.shape[0])).T
+            values = stored[view.rows][rows].astype(np.float32)
+        else:
+            wanted = np.arange(view.rows.start, view.rows.stop)[rows]
+            values = view.stored.read(wanted).astype(np.float32, copy=False)
         if view.offset:
             values += view.offset
         if view.scale != 1:

@@ -84,7 +84,7 @@ def _openers(text: Text) -> list[list[int]]:
     """Prose, code and chat in turn."""
     chats = [text.encode(f"Question: {question}\nAnswer:") for question in openers.CHAT]
     with suppress(TwinmacError):  # A model with no template that works still takes raw prompts.
-        chats = text.encode_chats([[{"role": "user", "content": it}] for it in openers.CHAT])
+        chats = text.encode_questions(openers.CHAT)
     kinds = (map(text.encode, openers.PROSE), map(text.encode, openers.CODE), chats)
     return [opener for turn in zip_longest(*kinds) for opener in turn if opener]
 

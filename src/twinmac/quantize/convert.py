@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from twinmac.host.outputs import replacing
 from twinmac.host.progress import progress
 from twinmac.models.checkpoint import Checkpoint
 from twinmac.models.converted import Source, tensor_bytes, write_converted
@@ -43,8 +44,9 @@ def convert(checkpoint: Checkpoint, output: Path, calibration: str | None = None
         rotated = Rotated(checkpoint.graph, checkpoint.weights, plan["outliers"])
         device = DeviceGraph(checkpoint.graph, rotated.needs_gains)
         _quantize(work, device, rotated, plan["tokens"], advance)
-        write_converted(work.scratch, device, checkpoint.text, source, _pieces(work, rotated))
-        work.scratch.replace(output)
+        with replacing(work.folder / "whole") as whole:
+            write_converted(whole, device, checkpoint.text, source, _pieces(work, rotated))
+        (work.folder / "whole").replace(output)
 
 
 def _plan(

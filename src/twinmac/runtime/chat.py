@@ -1,7 +1,9 @@
 """A conversation that may outgrow the context."""
 
-from twinmac.errors import TwinmacError
-from twinmac.runtime.generation import check_max_tokens
+from functools import partial
+from typing import Any
+
+from twinmac.errors import TwinmacError, require_count
 from twinmac.runtime.model import Model
 
 
@@ -13,12 +15,18 @@ class Conversation:
     would mean reading the whole conversation again at every turn. The system message stays.
     """
 
-    def __init__(self, model: Model, system: str | None, max_tokens: int) -> None:
-        check_max_tokens(max_tokens)
+    def __init__(
+        self,
+        model: Model,
+        system: str | None,
+        max_tokens: int,
+        template_vars: dict[str, Any] | None = None,
+    ) -> None:
+        require_count("max-tokens", max_tokens)
         if not model.text.has_chat_template:
             raise TwinmacError(f"{model.source.name} has no chat template: use `twinmac run`")
         self.messages: list[dict[str, str]] = []
-        self._model, self._system = model, system
+        self._encode = partial(model.encode, system=system, template_vars=template_vars)
         self._prompt_limit = model.context - max(min(max_tokens, model.context // 4), 1)
 
     def ask(self, question: str) -> tuple[list[int], int]:
@@ -26,7 +34,7 @@ class Conversation:
         kept = self.messages
         while True:
             messages = [*kept, {"role": "user", "content": question}]
-            prompt_ids = self._model.encode(messages, self._system)
+            prompt_ids = self._encode(messages)
             if len(prompt_ids) <= self._prompt_limit:
                 break
             if not kept:

@@ -11,13 +11,12 @@ from twinmac.compiler.cycles import predict
 from twinmac.compiler.lower import Logits
 from twinmac.compiler.model import MAX_CONTEXT, CompiledModel, Engine
 from twinmac.devices.device import Device
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_count, require_range
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.graph import Graph
 from twinmac.models.reference import FloatModel
 from twinmac.runtime import defaults
 from twinmac.runtime.usage import Usage
-from twinmac.spec.config import require_range
 from twinmac.spec.layout import ceil_div
 from twinmac.spec.numbers import from_bf16
 from twinmac.spec.program import Report
@@ -68,12 +67,12 @@ def choose_context(graph: Graph, context: int | None) -> int:
     if context is None:
         return min(defaults.CONTEXT, limit)
     require_range("context", context, 1, limit)
-    return context
+    return int(context)
 
 
 def check_lengths(prompt_tokens: int, new_tokens: int, context: int) -> None:
-    if min(prompt_tokens, new_tokens) < 1:
-        raise TwinmacError("prompt-tokens and new-tokens must each be 1 or more")
+    require_count("prompt-tokens", prompt_tokens)
+    require_count("new-tokens", new_tokens)
     if prompt_tokens + new_tokens > context:
         raise TwinmacError(
             f"{prompt_tokens:,} + {new_tokens:,} tokens do not fit the context of {context:,}: "

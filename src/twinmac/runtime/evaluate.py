@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_count
 from twinmac.host.progress import progress
 from twinmac.runtime.decoder import Floats
 from twinmac.runtime.model import Model
@@ -19,8 +19,8 @@ def evaluate(model: Model, text: str, max_tokens: int | None = None) -> dict[str
 
     KL is that of the model from the float model, in nats, averaged over the predicted tokens.
     """
-    if max_tokens is not None and max_tokens < 2:
-        raise TwinmacError(f"max-tokens {max_tokens} must be 2 or more")
+    if max_tokens is not None:
+        require_count("max-tokens", max_tokens, least=2)
     windows = _windows(model, text, max_tokens)
     reference = Model(model.source, "float", context=model.context)
     sessions = reference.session, model.session

@@ -1,9 +1,8 @@
 """An answer as it is written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal
 
-from twinmac.errors import TwinmacError
 from twinmac.host.progress import progress
 from twinmac.models.text import Text
 from twinmac.runtime.sampling import Sampler
@@ -12,11 +11,6 @@ from twinmac.runtime.speculation import Guesser
 from twinmac.runtime.usage import Usage
 
 StopReason = Literal["eos", "length", "context"]
-
-
-def check_max_tokens(max_tokens: int) -> None:
-    if max_tokens < 1:
-        raise TwinmacError(f"max-tokens {max_tokens} must be 1 or more")
 
 
 class Generation:
@@ -43,53 +37,55 @@ class Generation:
         self._session, self._sampler, self._max_tokens = session, sampler, max_tokens
         self._stop_ids = text.stop_ids
         self._guesser = checking_cost and Guesser(prompt_ids, session.context, checking_cost)
-        self._pieces = self._write(text)
+        self._stream = text.stream(prompt_ids)
+        self._decoded = 0
 
     def __iter__(self) -> "Generation":
         return self
 
     def __next__(self) -> str:
-        piece = next(self._pieces)
-        self.text += piece
+        """After an error or Ctrl-C, the next call carries on where this one stopped."""
+        piece = ""
+        while not piece:
+            with self._session.turn:
+                if self.stop_reason:
+                    raise StopIteration
+                self._decode_pass() if self.token_ids else self._prefill()
+                new, self._decoded = self.token_ids[self._decoded :], len(self.token_ids)
+                piece = "".join(self._stream.push(it) for it in new if it not in self._stop_ids)
+                piece += self._stream.flush() if self.stop_reason else ""
+                self.text += piece
         return piece
 
     def finish(self) -> "Generation":
-        """Write the rest of the answer."""
-        for _ in self:
-            pass
+        """Write the rest of the answer. Other threads wait, and so leave its cache alone."""
+        with self._session.turn:
+            for _ in self:
+                pass
         return self
 
-    def _write(self, text: Text) -> Iterator[str]:
-        stream = text.stream(self.prompt_ids)
-        while not self.stop_reason:
-            new = self._decode_pass() if self.token_ids else self._prefill()
-            if piece := "".join(stream.push(token) for token in new if token not in self._stop_ids):
-                yield piece
-        if piece := stream.flush():
-            yield piece
-
-    def _prefill(self) -> list[int]:
+    def _prefill(self) -> None:
         prompt, usage = self.prompt_ids, self.prefill
         usage.tokens = len(prompt) - min(self._session.reusable(prompt), len(prompt) - 1)
         with progress("Reading the prompt", usage.tokens) as advance, usage.timing():
             (logits,) = self._session.last_logits(prompt, usage, advance=advance)
-            return [self._accept(self._sampler.pick(logits, len(prompt)))]
+            self._accept(self._sampler.pick(logits, len(prompt)))
 
-    def _decode_pass(self) -> list[int]:
+    def _decode_pass(self) -> None:
         """The next token, and one more for each guess in a row that proves right."""
         with self.decode.timing():
-            tokens, new = self.prompt_ids + self.token_ids, []
+            tokens = self.prompt_ids + self.token_ids
             room = min(self._max_tokens - len(self.token_ids), self._session.context - len(tokens))
             guesses = self._guesser.guess(room - 1) if self._guesser else []
             rows = self._session.last_logits(tokens + guesses, self.decode, len(guesses) + 1)
-            for logits, guess in zip(rows, [*guesses, None], strict=True):
-                new.append(self._accept(self._sampler.pick(logits, len(tokens) + len(new))))
-                if self.stop_reason or new[-1] != guess:
+            for index, (logits, guess) in enumerate(zip(rows, [*guesses, None], strict=True)):
+                token = self._sampler.pick(logits, len(tokens) + index)
+                self._accept(token)
+                self.decode.tokens += 1
+                if self.stop_reason or token != guess:
                     break
-        self.decode.tokens += len(new)
-        return new
 
-    def _accept(self, token: int) -> int:
+    def _accept(self, token: int) -> None:
         self.token_ids.append(token)
         if self._guesser:
             self._guesser.append(token)
@@ -99,4 +95,3 @@ class Generation:
             self.stop_reason = "length"
         elif len(self.prompt_ids) + len(self.token_ids) == self._session.context:
             self.stop_reason = "context"
-        return token

@@ -1,23 +1,24 @@
 """A model on a backend: what `twinmac.load` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
+from threading import RLock
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from twinmac.compiler.model import CompiledModel, Engine, engine_opcode
-from twinmac.errors import TwinmacError
-from twinmac.models.chat_template import Messages
+from twinmac.errors import TwinmacError, require_count, require_type
+from twinmac.models.messages import Messages, is_message, require_short
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
 from twinmac.runtime import defaults
 from twinmac.runtime.backends import DEVICES, open_device, require_backend
 from twinmac.runtime.decoder import DeviceDecoder, FloatDecoder, Floats, choose_context
-from twinmac.runtime.generation import Generation, check_max_tokens
+from twinmac.runtime.generation import Generation
 from twinmac.runtime.sampling import Sampler
 from twinmac.runtime.session import Session
 from twinmac.runtime.source import ModelSource
@@ -25,13 +26,12 @@ from twinmac.runtime.speculation import EMULATOR_GUESS_COST, CheckingCost
 from twinmac.spec.config import Hardware
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
 
-MAX_PROMPT_CHARACTERS = 1_000_000
-
 Prompt = str | Messages | Sequence[int]
+Tools = Sequence[Mapping[str, Any]]
 
 
 class Model:
-    """One KV cache on one device, for one thread. It converts and loads at its first use."""
+    """One KV cache on one device, at which threads take turns. It loads at its first use."""
 
     def __init__(
         self,
@@ -46,6 +46,7 @@ class Model:
         self.source = model if isinstance(model, ModelSource) else ModelSource(model)
         self.context = choose_context(self.source.graph, context)
         self._resources = ExitStack()
+        self._turn = RLock()
 
     @property
     def text(self) -> Text:
@@ -62,18 +63,30 @@ class Model:
         system: str | None = None,
         raw: bool = False,
         speculation: bool = True,
+        tools: Tools | None = None,
+        template_vars: Mapping[str, Any] | None = None,
+        continue_final_message: bool | None = None,
     ) -> Generation:
         """Answer a text, a list of chat messages or a list of token ids."""
         sampler = Sampler(temperature, top_p, seed)
-        check_max_tokens(max_tokens)
-        prompt_ids = self.encode(prompt, system, raw)
+        require_count("max-tokens", max_tokens)
+        require_type("speculation", speculation, int | bool, "True or False")
+        prompt_ids = self.encode(
+            prompt,
+            system,
+            raw,
+            tools=tools,
+            template_vars=template_vars,
+            continue_final_message=continue_final_message,
+        )
         if len(prompt_ids) >= self.context:
             raise TwinmacError(
                 f"the prompt has {len(prompt_ids):,} tokens, and the context of {self.context:,} "
                 "must hold it and the answer: shorten the prompt or raise the context"
             )
-        cost = self._checking_cost if speculation and self.backend != "float" else None
-        return Generation(self.session, self.text, prompt_ids, sampler, max_tokens, cost)
+        with self._turn:
+            cost = self._checking_cost if speculation and self.backend != "float" else None
+            return Generation(self.session, self.text, prompt_ids, sampler, max_tokens, cost)
 
     def logits(self, token_ids: ArrayLike, engine: Engine = "gemm") -> Floats:
         """The logits after each token, `[len(token_ids), vocab]`, from an empty cache."""
@@ -83,24 +96,48 @@ class Model:
             raise TwinmacError(f"{len(tokens):,} tokens exceed the context of {self.context:,}")
         logits = np.empty((len(tokens), self.source.graph.vocab_size), np.float32)
         done = 0
-        for rows in self.session.all_logits(tokens, engine):
-            logits[done : done + len(rows)] = rows
-            done += len(rows)
+        with self._turn:
+            for rows in self.session.all_logits(tokens, engine):
+                logits[done : done + len(rows)] = rows
+                done += len(rows)
         return logits
 
-    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        system: str | None = None,
+        raw: bool = False,
+        *,
+        tools: Tools | None = None,
+        template_vars: Mapping[str, Any] | None = None,
+        continue_final_message: bool | None = None,
+    ) -> list[int]:
         """A text is the user's turn of a chat, unless it is `raw` or the model has no template."""
-        items: list[Any] = list(prompt) if not isinstance(prompt, str) else [_turn("user", prompt)]
-        is_chat = any(isinstance(item, Mapping) for item in items[:1])
-        if is_chat:
-            _check_text([item.get("content") for item in items if isinstance(item, Mapping)])
-        if system is not None:
-            if raw or not is_chat:
-                raise TwinmacError("a raw prompt has no system message: leave one of them out")
-            items.insert(0, _turn("system", system))
-        elif isinstance(prompt, str) and (raw or not self.text.has_chat_template):
+        require_type("system", system, str | None, "a text")
+        require_type("raw", raw, int | bool, "True or False")
+        settings = {"system message": system, "tools": tools or None}
+        settings |= {"template variables": template_vars or None}
+        settings |= {"message to continue": continue_final_message or None}
+        for_template = [name for name, value in settings.items() if value is not None]
+        if isinstance(prompt, str):
+            if not prompt.strip():
+                raise TwinmacError("the prompt is empty")
+            require_short(len(prompt))
+            items = [{"role": "user", "content": prompt}]
+        else:
+            items = _listed("prompt", prompt, "a text, a list of messages or a list of token ids")
+        is_chat = any(map(is_message, items[:1]))
+        if for_template and (raw or not is_chat):
+            raise TwinmacError(f"a raw prompt has no {for_template[0]}: leave one of them out")
+        if isinstance(prompt, str) and raw:
             return self._checked_ids(self.text.encode(prompt))
-        return self._checked_ids(self.text.encode_chat(items) if is_chat else items)
+        if isinstance(prompt, str) and not (self.text.has_chat_template or for_template):
+            return self._checked_ids(self.text.encode_plain(prompt))
+        if is_chat:
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            chat = opening + items
+            items = self.text.encode_chat(chat, tools, template_vars, continue_final_message)
+        return self._checked_ids(items)
 
     def emulated(self) -> "Model":
         """The same model, on an emulator of its own."""
@@ -123,22 +160,28 @@ class Model:
     @cached_property
     def session(self) -> Session:
         if self.backend != "float":
-            return Session(self.device_decoder, self.context)
+            return Session(self.device_decoder, self.context, self._turn)
         weights = self.source.checkpoint.weights
         return Session(
-            FloatDecoder(FloatModel(self.source.graph, weights), self.context), self.context
+            FloatDecoder(FloatModel(self.source.graph, weights), self.context),
+            self.context,
+            self._turn,
         )
 
     def open(self) -> "Model":
         """Convert and load now, rather than at the first use."""
-        _ = self.session
+        with self._turn:
+            _ = self.session
         return self
 
     def close(self) -> None:
         """Let go of the device. A later call loads the model again."""
-        self._resources.close()
-        for name in ("session", "device_decoder"):
-            vars(self).pop(name, None)
+        with self._turn:
+            if "session" in vars(self):
+                self.session.closed = True
+            for name in ("session", "device_decoder"):
+                vars(self).pop(name, None)
+            self._resources.close()
 
     def __enter__(self) -> "Model":
         return self
@@ -151,13 +194,17 @@ class Model:
         floor = EMULATOR_GUESS_COST if self.backend == "emulator" else 0.0
         return CheckingCost(self.device_decoder.compiled, floor)
 
-    def _checked_ids(self, token_ids: ArrayLike) -> list[int]:
-        ids, vocab_size = np.asarray(token_ids), self.source.graph.vocab_size
-        if not ids.size:
+    def _checked_ids(self, token_ids: object) -> list[int]:
+        vocab_size = self.source.graph.vocab_size
+        if not (ids := _listed("token_ids", token_ids, "a list of integers")):
             raise TwinmacError("the prompt is empty")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocab_size:
-            raise TwinmacError(f"token ids must be a list of integers from 0 to {vocab_size - 1}")
-        return ids.tolist()
+        for token in ids:
+            is_integer = hasattr(token, "__index__") and not isinstance(token, bool)
+            if not (is_integer and np.ndim(token) == 0 and 0 <= token < vocab_size):
+                raise TwinmacError(
+                    f"token ids must be a list of integers from 0 to {vocab_size - 1}"
+                )
+        return list(map(int, ids))
 
 
 def load(
@@ -174,15 +221,9 @@ def load(
     return Model(model, backend, hardware, context).open()
 
 
-def _turn(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
-
-
-def _check_text(contents: list[Any]) -> None:
-    text = "".join(map(str, contents))
-    if not text.strip():
-        raise TwinmacError("the prompt is empty")
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise TwinmacError(
-            f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters"
-        )
+def _listed(name: str, items: Any, wanted: str) -> list[Any]:
+    """Bytes are neither text nor token ids, and a set or a lone message has no order."""
+    is_scalar = not isinstance(items, Iterable) or getattr(items, "ndim", 1) == 0
+    if is_scalar or isinstance(items, bytes | bytearray | memoryview | Mapping | Set):
+        raise TwinmacError(f"{name} must be {wanted}, not {type(items).__name__}")
+    return list(items)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_count, require_number
 
 _BLOCK_TOKENS = 256
 
@@ -22,12 +22,13 @@ class Sampler:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        require_number("temperature", self.temperature)
+        require_number("top-p", self.top_p)
         if not 0 <= self.temperature < math.inf:
             raise TwinmacError(f"temperature {self.temperature} must be 0 or more")
         if not 0 < self.top_p <= 1:
             raise TwinmacError(f"top-p {self.top_p} must be above 0 and at most 1")
-        if self.seed < 0:
-            raise TwinmacError(f"seed {self.seed} must be 0 or more")
+        require_count("seed", self.seed, least=0)
 
     def pick(self, logits: NDArray[np.float32], position: int) -> int:
         """The token for `position`."""

@@ -1,19 +1,24 @@
 """A decoder that knows which tokens its KV cache holds, and runs only those that it lacks."""
 
 from collections.abc import Callable, Iterator
+from threading import RLock
 
 import numpy as np
 
 from twinmac.compiler.model import Engine
+from twinmac.errors import TwinmacError
 from twinmac.runtime.decoder import Batch, Decoder, Floats, plan_batches
 from twinmac.runtime.usage import Usage
 
 
 class Session:
-    def __init__(self, decoder: Decoder, context: int) -> None:
+    def __init__(self, decoder: Decoder, context: int, turn: "RLock | None" = None) -> None:
         self.decoder = decoder
         self.context = context
         self.cached: list[int] = []
+        self.turn = turn or RLock()
+        """A thread holds it for as long as it relies on what the cache holds."""
+        self.closed = False
 
     def reusable(self, tokens: list[int]) -> int:
         """How many of the first tokens are in the cache."""
@@ -44,6 +49,8 @@ class Session:
             yield self._run(batch, tokens, Usage())
 
     def _run(self, batch: Batch, tokens: list[int], usage: Usage) -> Floats:
+        if self.closed:
+            raise TwinmacError("the model was closed: read an answer to its end before that")
         new = tokens[batch.position : batch.position + batch.tokens]
         del self.cached[batch.position :]  # First, in case the pass is interrupted.
         logits = self.decoder.run(batch, new, usage)

@@ -1,15 +1,18 @@
 """What the user calls a model: a checkpoint, converted on first use, or a converted file."""
 
 import shutil
-import sys
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from twinmac.compiler.model import CompiledModel
 from twinmac.errors import TwinmacError
-from twinmac.host.cache import cache_folder, cached, replacing
+from twinmac.host.cache import cache_folder, cached
+from twinmac.host.outputs import writing_file
+from twinmac.host.progress import say
 from twinmac.models.checkpoint import Checkpoint, open_checkpoint, read_graph
-from twinmac.models.converted import FORMAT_VERSION, ConvertedModel, is_converted
+from twinmac.models.checkpoint_files import is_part_of
+from twinmac.models.converted import FORMAT_VERSION, SIGNATURE, ConvertedModel, is_converted
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.hub import local_path
 from twinmac.models.text import Text
@@ -43,9 +46,18 @@ class ModelSource:
     def converted(self) -> ConvertedModel:
         if isinstance(self._opened, ConvertedModel):
             return self._opened
-        if not self._cached_file.exists():
-            print(f"Converting {self.name}: only its first use takes this long", file=sys.stderr)
-        return ConvertedModel.open(cached("models", self._cached_file.name, self.convert))
+        opened: list[ConvertedModel] = []
+
+        def opens(path: Path) -> bool:
+            opened.extend(filter(None, [self._open_cached()]))
+            return bool(opened)
+
+        def build(path: Path) -> None:
+            say(f"Converting {self.name}: only its first use takes this long")
+            self.convert(path)
+
+        path = cached("models", self._cached_file.name, build, opens)
+        return opened[0] if opened else ConvertedModel.open(path)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -69,20 +81,39 @@ class ModelSource:
             raise TwinmacError(f"{self._model} is already converted: give its float checkpoint")
         path = local_path(self._model)
         remember_place(self._fingerprint, path.resolve() if path else self._model)
-        is_plain = output.is_file() or (output.parent.is_dir() and not output.exists())
-        if calibration is None and is_plain and self._cached_file.exists():
-            ConvertedModel.open(self._cached_file)
-            with replacing(output) as scratch:
-                shutil.copyfile(self._cached_file, scratch)
+        if calibration is None and self._open_cached():
+            shutil.copyfile(self._cached_file, output)
         else:
             from twinmac.quantize.convert import convert  # It needs SciPy, which is slow to import.
 
             convert(self._opened, output, calibration)
 
+    def checkpoint_holds(self, path: Path) -> bool:
+        return isinstance(self._opened, Checkpoint) and is_part_of(self._opened.folder, path)
+
+    def _open_cached(self) -> ConvertedModel | None:
+        """The cache's conversion, unless it is missing, damaged or another model's."""
+        with suppress(TwinmacError):
+            model = ConvertedModel.open(self._cached_file)
+            if model.source.fingerprint == self._fingerprint:
+                return model
+        return None
+
     @property
     def _cached_file(self) -> Path:
         name = f"{self._fingerprint}.{RECIPE_VERSION}.{FORMAT_VERSION}.twinmac"
         return cache_folder("models") / name
+
+
+def convert(
+    model: str | Path, output: Path, calibration: str | None = None, force: bool = False
+) -> None:
+    """Convert to a file of the user's. `force` replaces any that is not of the checkpoint."""
+    with writing_file(output, SIGNATURE, force) as scratch:
+        source = ModelSource(model)
+        if not is_converted(output) and source.checkpoint_holds(output):
+            raise TwinmacError(f"{output} belongs to the checkpoint: write somewhere else")
+        source.convert(scratch, calibration)
 
 
 def compile_shape(model: str | Path, hardware: HardwareLike, context: int | None) -> CompiledModel:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from twinmac.compiler.assembler import Label, Routine
-from twinmac.host.cache import replacing
 from twinmac.spec.isa import FORMATS, INSTRUCTION_BYTES, Opcode, Unit
 from twinmac.spec.program import Report
 
 Traces = Sequence[tuple[Routine, Report]]
 
+TRACE_SIGNATURE = rb'\{"traceEvents": \[\{"ph": "M", [^}]*"args": \{"name": "NPU: '
 _LANES_PER_UNIT = 100
 
 
@@ -64,8 +64,7 @@ def write_trace(path: Path, traces: Traces, clock_mhz: float) -> None:
                 "args": details | {"cycles": event.end_cycle - event.start_cycle},
             }
         )
-    with replacing(path) as scratch:
-        scratch.write_text(json.dumps({"traceEvents": records, "displayTimeUnit": "ns"}))
+    path.write_text(json.dumps({"traceEvents": records, "displayTimeUnit": "ns"}))
 
 
 def _name(kind: str, track: int, name: str) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
+from typing import Any
 
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_choice, require_range, require_type
 from twinmac.spec.layout import GROUP, LINE_BYTES, WORD_BYTES
 
 ARCHITECTURE_VERSION = 1
@@ -16,23 +16,9 @@ ROWS_PER_ARRAY = 64
 GEMV_MAX_ROWS = 8
 
 
-def require_choice(name: str, value: int, choices: Sequence[int]) -> None:
-    """Refuse a parameter that cannot work, naming the nearest that would."""
-    if value not in choices:
-        nearest = min(choices, key=lambda choice: abs(choice - value))
-        listed = ", ".join(map(str, choices))
-        raise TwinmacError(
-            f"{name} = {value} cannot work: use one of {listed} (nearest: {nearest})"
-        )
-
-
-def require_range(name: str, value: float, low: float, high: float) -> None:
-    """Refuse a parameter outside `low…high`, naming the nearest that would work."""
-    if not low <= value <= high:
-        nearest = high if value > high else low
-        raise TwinmacError(
-            f"{name} = {value} cannot work: use {low} to {high} (nearest: {nearest})"
-        )
+def require_npu_width(width: int) -> None:
+    """An array by itself may be narrower. The post-process takes 8 columns' channels a clock."""
+    require_choice("gemm.width", width, (8, 16, 32))
 
 
 @dataclass(frozen=True)
@@ -114,8 +100,8 @@ class Clocks:
     axi_mhz: float = 250
 
     def __post_init__(self) -> None:
-        require_range("clocks.core_mhz", self.core_mhz, 50, 2000)
-        require_range("clocks.axi_mhz", self.axi_mhz, 50, 2000)
+        require_range("clocks.core_mhz", self.core_mhz, 50, 2000, whole=False)
+        require_range("clocks.axi_mhz", self.axi_mhz, 50, 2000, whole=False)
 
 
 @dataclass(frozen=True)
@@ -130,10 +116,12 @@ class DdrProfile:
     outstanding: int = 8
 
     def __post_init__(self) -> None:
+        require_type("ddr.gb_per_s", self.gb_per_s, tuple | list, "a list of numbers")
+        object.__setattr__(self, "gb_per_s", tuple(self.gb_per_s))
         for rate in self.gb_per_s:
-            require_range("ddr.gb_per_s", rate, 0.1, 1000)
-        require_range("ddr.latency_ns", self.latency_ns, 0, 10_000)
-        require_range("ddr.seek_ns", self.seek_ns, 0, 10_000)
+            require_range("ddr.gb_per_s", rate, 0.1, 1000, whole=False)
+        require_range("ddr.latency_ns", self.latency_ns, 0, 10_000, whole=False)
+        require_range("ddr.seek_ns", self.seek_ns, 0, 10_000, whole=False)
         require_range("ddr.outstanding", self.outstanding, 1, 64)
 
 
@@ -146,8 +134,10 @@ class Hardware:
     ddr: DdrProfile = field(default_factory=DdrProfile)
 
     def __post_init__(self) -> None:
-        # The post-process takes 16 channels a clock, which is 8 columns.
-        require_choice("gemm.width", self.gemm.width, (8, 16, 32))
+        for part in fields(self):
+            kind: Any = part.type
+            require_type(part.name, getattr(self, part.name), kind, f"a {kind.__name__}")
+        require_npu_width(self.gemm.width)
         if len(self.ddr.gb_per_s) < self.memory.ports:
             raise TwinmacError(
                 f"ddr.gb_per_s needs a rate for each of 1 to {self.memory.ports} busy ports"

@@ -4,15 +4,17 @@ The file's tables and keys are the fields of `Hardware`. What it leaves out is a
 """
 
 import difflib
+import os
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import tomli
 
-from twinmac.errors import TwinmacError
-from twinmac.spec.config import PRESETS, Hardware
+from twinmac.errors import TwinmacError, require_type
+from twinmac.host.text_files import read_text
+from twinmac.spec.config import PRESETS, Hardware, require_npu_width
 
 MAX_FILE_BYTES = 65_536
 
@@ -22,19 +24,23 @@ HardwareLike = Hardware | str | Path
 def load_hardware(hardware: HardwareLike) -> Hardware:
     if isinstance(hardware, Hardware):
         return hardware
+    require_type("hardware", hardware, str | Path, "a preset, a TOML file or a `Hardware`")
     if hardware in PRESETS:
         return PRESETS[str(hardware)]
-    path = Path(hardware)
-    if not path.is_file():
+    path = Path(os.path.expanduser(hardware))
+    if not os.path.isfile(path):
         raise TwinmacError(
             f"hardware {str(hardware)!r} is neither a preset ({', '.join(PRESETS)}) nor a file"
         )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise TwinmacError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    text = read_text(path)
     try:
-        return _from_tables(tomli.loads(path.read_text("utf-8-sig")))
-    except (TwinmacError, tomli.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        return _from_tables(tomli.loads(text))
+    except (TwinmacError, tomli.TOMLDecodeError, RecursionError) as error:
         raise TwinmacError(f"{path}: {error}") from None
+    except ValueError:
+        raise TwinmacError(f"{path}: a number has far too many digits") from None
 
 
 def _from_tables(tables: dict[str, Any]) -> Hardware:
@@ -48,29 +54,15 @@ def _from_tables(tables: dict[str, Any]) -> Hardware:
             raise _unknown("key", table, known)
         if table not in asdict(base):
             raise _unknown("table", table, asdict(base))
-        part = getattr(base, table)
-        for key, value in keys.items():
+        for key in keys:
             if f"{table}.{key}" not in known:
                 raise _unknown("key", f"{table}.{key}", known)
-            keys[key] = _typed(f"{table}.{key}", value, get_type_hints(type(part))[key])
-        parts[table] = replace(part, **keys)
+        if "width" in keys:
+            require_npu_width(keys["width"])
+        parts[table] = replace(getattr(base, table), **keys)
     return replace(base, **parts)
 
 
 def _unknown(kind: str, name: str, known: Collection[str]) -> TwinmacError:
     (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
     return TwinmacError(f"there is no {kind} {name!r} (nearest: {nearest})")
-
-
-def _typed(name: str, value: Any, kind: object) -> Any:
-    if kind is int:
-        if type(value) is not int:
-            raise TwinmacError(f"{name} = {value!r} must be a whole number")
-        return value
-    if kind is float:
-        if type(value) not in (int, float):
-            raise TwinmacError(f"{name} = {value!r} must be a number")
-        return value
-    if not isinstance(value, list):
-        raise TwinmacError(f"{name} = {value!r} must be a list of numbers")
-    return tuple(_typed(name, item, float) for item in value)

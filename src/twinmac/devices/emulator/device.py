@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from twinmac.compiler.cycles import predict
 from twinmac.devices.emulator import state
 from twinmac.devices.emulator.threads import MAX_THREADS, Threads, default_threads
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_range
 from twinmac.spec import isa
-from twinmac.spec.config import Hardware, require_range
+from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
 from twinmac.spec.layout import BLOCK, LINE_BYTES, WORD_BYTES
 from twinmac.spec.program import DeviceFaultError, Fault, Program, Report

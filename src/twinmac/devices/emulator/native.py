@@ -5,7 +5,6 @@ than all the rest of a start. So another process compiles, and this one only loa
 """
 
 import ctypes
-import hashlib
 import os
 import subprocess
 import sys
@@ -18,9 +17,8 @@ from typing import Any, NamedTuple
 import llvmlite
 from llvmlite import binding as llvm
 
-from twinmac import spec
 from twinmac.errors import TwinmacError
-from twinmac.host.cache import cached
+from twinmac.host.cache import cached, source_digest
 from twinmac.host.progress import progress
 
 ENTRY = "twinmac_interpret"
@@ -65,11 +63,8 @@ def _compile(path: Path) -> None:
 
 @cache
 def _load(target: Host) -> Any:
-    digest = hashlib.sha256(repr((target, llvmlite.__version__)).encode())
-    for folder in (Path(spec.__file__).parent, Path(__file__).parent):
-        for source in sorted(folder.rglob("*.py")):
-            digest.update(source.read_bytes())
-    path = cached("emulator", f"{digest.hexdigest()[:16]}.o", _compile)
+    name = source_digest(("spec/*.py", "devices/emulator/**/*.py"), target, llvmlite.__version__)
+    path = cached("emulator", f"{name}.o", _compile)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(str(path))
     engine.finalize_object()

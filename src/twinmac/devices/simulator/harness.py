@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.devices.driver import BUFFER_ALIGNMENT_BYTES
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_range
 from twinmac.spec.board import DDR_WINDOW_BYTES, POOLS
-from twinmac.spec.config import Hardware, require_range
+from twinmac.spec.config import Hardware
 from twinmac.spec.layout import round_up
 
 _WINDOW_BASES = [pool.window_base + DDR_WINDOW_BYTES // 2 for pool in POOLS]
@@ -41,7 +41,7 @@ class Conditions:
 
     def __post_init__(self) -> None:
         require_range("seed", self.seed, 0, 2**31 - 2)
-        require_range("stalls", self.stalls, 0, 0.95)
+        require_range("stalls", self.stalls, 0, 0.95, whole=False)
 
 
 class _Settings(ctypes.Structure):

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from twinmac.devices.driver import WATCHDOG_CYCLES, Driver, check_identity
 from twinmac.devices.simulator.build import simulator_library
 from twinmac.devices.simulator.harness import Conditions, Harness
-from twinmac.errors import TwinmacError
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import FORMATS, INSTRUCTION_BYTES, Opcode, Unit
 from twinmac.spec.program import Program, Report, Span
@@ -32,11 +31,6 @@ class Simulator(Driver):
         timeout_s: float = 60,
         watchdog_cycles: int = WATCHDOG_CYCLES,
     ) -> None:
-        if waveform:
-            try:
-                Path(waveform).write_bytes(b"")
-            except OSError as error:
-                raise TwinmacError(f"cannot write {waveform}: {error.strerror}") from error
         library = simulator_library(hardware, waveform=bool(waveform))
         self.harness = Harness(library, hardware, conditions or Conditions(), waveform)
         check_identity(self.harness, hardware)

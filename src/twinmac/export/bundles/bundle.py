@@ -1,11 +1,13 @@
 """What every bundle holds beside its design."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from twinmac.export import OUTPUTS_SCRIPT
 from twinmac.export.verilog import write_design
 from twinmac.spec.config import Clocks
 
@@ -42,6 +44,12 @@ def top_name(block: str, name: str) -> str:
     return f"{name}_{block}" if name else block
 
 
+def bundle_files(top: str) -> list[str]:
+    """The files that every bundle has."""
+    tests = ("Makefile", OUTPUTS_SCRIPT.name, f"{top}_tb.v")
+    return [f"rtl/{top}.v", f"{top}.xdc", f"{top}.f", *(f"tb/{name}" for name in tests)]
+
+
 def complete_bundle(
     top: str, folder: Path, summary: str, testbench: Testbench, clocks_mhz: Mapping[str, float]
 ) -> str:
@@ -52,6 +60,7 @@ def complete_bundle(
     render("constraints.xdc", folder / f"{top}.xdc", top=top, clocks_mhz=clocks_mhz)
     (folder / f"{top}.f").write_text(f"{design.as_posix()}\n", encoding="utf-8")
     render("Makefile", folder / "tb" / "Makefile", top=top)
+    shutil.copyfile(OUTPUTS_SCRIPT, folder / "tb" / OUTPUTS_SCRIPT.name)
     testbench.write(top, folder / "tb")
     return f"{top}: {summary}"
 

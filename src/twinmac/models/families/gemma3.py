@@ -40,7 +40,7 @@ def _graph(config: Settings) -> Graph:
 
     far = rope("full_attention", config.number("rope_theta", 1e6), config.section("rope_scaling"))
     near = rope("sliding_attention", config.number("rope_local_base_freq", 1e4))
-    period = config.size("sliding_window_pattern", 6)
+    period = 1 if config.has("layer_types") else config.size("sliding_window_pattern", 6)
     windows = llama.read_windows(config, [(i + 1) % period > 0 for i in range(len(graph.layers))])
     return replace(
         graph,

@@ -17,7 +17,7 @@ def decoder(config: Settings) -> Graph:
     )
     graph = llama.decoder(config)
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
-    first = config.get("max_window_layers", int, 28)
+    first = config.get("max_window_layers", int, 28) if slides else 0
     windows = llama.read_windows(config, [slides and i >= first for i in range(len(graph.layers))])
     if any(windows) and not slides:
         config.refuse("use_sliding_window", "layer_types has sliding layers")

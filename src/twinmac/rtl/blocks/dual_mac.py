@@ -16,6 +16,7 @@ from typing import Any
 from amaranth import Cat, Const, Module, Mux, Shape, Signal, Value, signed
 from amaranth.lib.wiring import In, Out
 
+from twinmac.errors import require_range
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.primitives.dsp import (
@@ -27,7 +28,6 @@ from twinmac.rtl.primitives.dsp import (
     Mode,
     dsp,
 )
-from twinmac.spec.config import require_range
 
 
 @dataclass(frozen=True)

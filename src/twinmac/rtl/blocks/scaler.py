@@ -7,11 +7,11 @@ from typing import Any
 from amaranth import Array, Const, Module, signed
 from amaranth.lib.wiring import In, Out
 
+from twinmac.errors import require_range
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.pipeline import Pipeline
 from twinmac.rtl.blocks.rounding import RoundSaturate, shape_of
 from twinmac.rtl.primitives.dsp import A_BITS, B_BITS, Multiplier
-from twinmac.spec.config import require_range
 
 _TABLE_BITS = 6
 """So many bits times a constant are one level of LUTs."""

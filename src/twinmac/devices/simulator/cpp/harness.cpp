@@ -61,7 +61,7 @@ public:
     std::vector<Event> events;
 
     explicit Harness(const Settings& settings)
-        : context_(make_context(settings)), top_(context_.get()),
+        : context_(make_context(settings)), top_(context_.get(), "twinmac"),
           ddr(settings, master_pins(top_), violations), stalls_(settings.stalls),
           random_(~settings.seed),
           core_{top_.core_clk, 1e6 / settings.core_mhz, 1e6 / settings.core_mhz},
