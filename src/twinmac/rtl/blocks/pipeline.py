@@ -1,17 +1,18 @@
 """Pipelines that run free, written stage by stage."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from amaranth import Module, Mux, Signal, Value
+from amaranth import Module, Mux, Value
 from amaranth.lib.wiring import Out
 
+from twinmac.rtl.blocks.streams import delay
 
-def register(m: Module, value: Any, name: str) -> Any:
-    """`value`, a clock later. Only a name that begins with `valid` is reset."""
-    later = Signal.like(value, name=name, reset_less=not name.startswith("valid"))
-    m.d.sync += later.eq(value)
-    return later
+
+class WithReset(NamedTuple):
+    """A value whose registers a reset clears, as a valid flag's must be. No others are reset."""
+
+    value: Any
 
 
 class Pipeline:
@@ -40,7 +41,7 @@ class Pipeline:
 
     def clock(self, **values: Any) -> None:
         """Register values, and move on one stage."""
-        self.wait(1, **{name: register(self.m, value, name) for name, value in values.items()})
+        self.wait(1, **{name: _later(self.m, value, name) for name, value in values.items()})
 
     def beside(self, block: Any, name: str, **inputs: Any) -> None:
         """Feed the named ports of a new block. Its one output is `name`, after its `latency`."""
@@ -58,7 +59,7 @@ class Pipeline:
         """Combine a power of two of values, one level of a tree in each stage."""
         while len(values) > 1:
             pairs = zip(values[::2], values[1::2], strict=True)
-            values = [register(self.m, pair(a, b), name) for a, b in pairs]
+            values = [delay(self.m, pair(a, b), name=name) for a, b in pairs]
             self.wait(1)
         self.put(**{name: values[0]})
 
@@ -70,10 +71,15 @@ class Pipeline:
     def __getattr__(self, name: str) -> Any:
         value, made = self._values[name]
         assert made <= self.clocks, f"{name} is not ready yet"
-        for _ in range(made, self.clocks):
-            value = register(self._delays, value, name)
+        value = _later(self._delays, value, name, self.clocks - made)
         self.put(**{name: value})
-        return value
+        return value.value if isinstance(value, WithReset) else value
+
+
+def _later(m: Module, value: Any, name: str, clocks: int = 1) -> Any:
+    if isinstance(value, WithReset):
+        return WithReset(delay(m, value.value, clocks, name=name, reset=True))
+    return delay(m, value, clocks, name=name)
 
 
 def larger(a: Any, b: Any) -> Value:

@@ -9,7 +9,7 @@ from amaranth.lib.wiring import In, Out
 
 from twinmac.errors import require_range
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.blocks.rounding import RoundSaturate, shape_of
 from twinmac.rtl.primitives.dsp import A_BITS, B_BITS, Multiplier
 
@@ -111,7 +111,7 @@ class Scaler(Component):
 
     def elaborate(self, platform: Any) -> Module:
         config, split = self.config, self._low_bits
-        p = Pipeline(Module(), valid=self.valid_in)
+        p = Pipeline(Module(), valid=WithReset(self.valid_in))
 
         def multiply(name: str, a: Any, b: Any) -> None:
             p.beside(Multiplier(a.shape(), b.shape()), name, a=a, b=b)

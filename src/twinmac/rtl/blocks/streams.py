@@ -12,11 +12,11 @@ def fire(port: Any) -> Value:
     return port.valid & port.ready
 
 
-def delay(m: Module, value: T, clocks: int = 1, *, reset: bool = False) -> T:
+def delay(m: Module, value: T, clocks: int = 1, *, name: str = "delayed", reset: bool = False) -> T:
     """`value`, `clocks` later. Only valid flags need `reset`; the rest may become shift LUTs."""
     stage: Any = value
     for _ in range(clocks):
-        later = Signal.like(stage, reset_less=not reset, name="delayed")
+        later = Signal.like(stage, reset_less=not reset, name=name)
         m.d.sync += later.eq(stage)
         stage = later
     return stage

@@ -6,7 +6,7 @@ from amaranth import Module, Shape, Signal, signed
 from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import register
+from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.tile_buffer import SUB_SCALE
 from twinmac.rtl.interfaces import Word
 from twinmac.rtl.primitives.dsp import ADD_LATENCY, MULTIPLY_LATENCY, P_BITS, Mode, dsp
@@ -43,7 +43,7 @@ class ScaledSum(Component):
         total = Signal(P_BITS)
         m.submodules.dsp = dsp(
             Mode.M_PLUS_C,
-            a=register(m, self.sub_scale << self.exponent, "factor"),
+            a=delay(m, self.sub_scale << self.exponent, name="factor"),
             b=self.dot,
             b_registers=2,
             c=self.previous.as_unsigned(),

@@ -9,7 +9,6 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Level, lut_memory
-from twinmac.rtl.blocks.pipeline import register
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import LINE_BITS
 from twinmac.spec.layout import BLOCK, GROUP, TILE_LINES
@@ -58,7 +57,7 @@ class _Channel(Component):
         m.d.comb += [
             write.en.eq(copy(self.write_enable)),
             write.addr.eq(copy(self.write_address)),
-            write.data.eq(register(m, word, "arrived")),
+            write.data.eq(delay(m, word, name="arrived")),
             read.addr.eq(copy(self.read_address)),
             Cat(self.weights, self.sub_scale).eq(delay(m, read.data)),
         ]

@@ -9,7 +9,6 @@ from amaranth.utils import exact_log2
 from twinmac.rtl.blocks.choice import choose
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import lut_memory
-from twinmac.rtl.blocks.pipeline import register
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.scaled_sum import EXPONENT, SUM, ScaledSum
 from twinmac.rtl.engine.tile_buffer import SUB_SCALE
@@ -77,7 +76,7 @@ class ColumnAccumulator(Component):
             m.submodules[f"sum_{channel}"] = adder = ScaledSum(dot)
             write, read = lut_memory(m, SUM, ROWS_PER_ARRAY * PAIRS // config.width)
             m.d.comb += [
-                adder.dot.eq(register(m, lane[: dot.width], "dot")),
+                adder.dot.eq(delay(m, lane[: dot.width], name="dot")),
                 adder.sub_scale.eq(sub_scales.word_select(channel, SUB_SCALE.width)),
                 adder.exponent.eq(self.exponent),
                 read.addr.eq(Cat(recall.index, recall.stripe)),

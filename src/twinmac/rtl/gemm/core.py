@@ -7,7 +7,6 @@ from amaranth.lib import wiring
 
 from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import register
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.result_queue import ResultQueue
 from twinmac.rtl.engine.tile_buffer import (
@@ -57,7 +56,9 @@ class GemmCore(Component):
             for row in range(self.config.height)
         ]
         sub_scales = tiles.sub_scales.word_select(fetched.pair[0], 2 * SUB_SCALE.width)
-        return [register(m, pair, "pair") for pair in stored], register(m, sub_scales, "sub_scales")
+        return [delay(m, pair, name="pair") for pair in stored], delay(
+            m, sub_scales, name="sub_scales"
+        )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -94,7 +95,7 @@ class GemmCore(Component):
             m.submodules[f"accumulator_{index}"] = accumulator
             word = delay(m, self.activations[index].payload)
             part_bits = config.height * ACTIVATION.width
-            part = register(m, word.data.word_select(sequencer.step.part, part_bits), "part")
+            part = delay(m, word.data.word_select(sequencer.step.part, part_bits), name="part")
             m.d.comb += [
                 Cat(array.activations).eq(part),
                 array.load.eq(load),
@@ -102,7 +103,7 @@ class GemmCore(Component):
                 *(port.eq(p) for port, p in zip(accumulator.p, array.p, strict=True)),
                 accumulator.step.eq(step),
                 accumulator.exponent.eq(
-                    delay(m, register(m, word.exponent, "exponent"), to_foot - 1)
+                    delay(m, delay(m, word.exponent, name="exponent"), to_foot - 1)
                 ),
                 accumulator.sub_scales.eq(sub_scales),
                 accumulator.read_slot.eq(queue.read.slot),

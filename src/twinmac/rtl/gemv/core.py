@@ -7,7 +7,6 @@ from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks.choice import capture
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import register
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.scaled_sum import EXPONENT, SUM, ScaledSum
 from twinmac.rtl.engine.tile_buffer import CHANNEL_BITS, LINE_CHANNELS, SUB_SCALE
@@ -67,9 +66,9 @@ class Core(Component):
         m.d.comb += [
             dot.activations.eq(staged.word_select(step.part, len(dot.activations))),
             dot.load.eq(self.next_load),
-            dot.weights.eq(register(m, weights, "weights")),
+            dot.weights.eq(delay(m, weights, name="weights")),
             adder.dot.eq(dot.dot),
-            adder.sub_scale.eq(delay(m, register(m, sub_scale, "sub_scale"), dot.latency)),
+            adder.sub_scale.eq(delay(m, delay(m, sub_scale, name="sub_scale"), dot.latency)),
             adder.exponent.eq(delay(m, exponent, dot.latency)),
         ]
 

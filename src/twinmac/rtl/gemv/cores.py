@@ -8,7 +8,6 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo
-from twinmac.rtl.blocks.pipeline import register
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.result_queue import ResultQueue
 from twinmac.rtl.engine.tile_buffer import LINE_CHANNELS, TileBuffer
@@ -49,12 +48,12 @@ class GemvCores(Component):
             Array(Const(c % active, len(channel)) for c in range(LINE_CHANNELS))[channel]
             for active in range(1, LINE_CHANNELS + 1)
         )[sharing.last_core]
-        owner = register(m, Mux(sharing.head_parallel, read.row, in_turn), "owner")
+        owner = delay(m, Mux(sharing.head_parallel, read.row, in_turn), name="owner")
         latency = cores[0].read_latency
-        value = register(
+        value = delay(
             m,
             Array(core.result for core in cores)[delay(m, owner, latency - 1)].as_value(),
-            "value",
+            name="value",
         )
         for lane in reversed(range(LANES)):
             m.d.comb += queue.answer[lane].eq(value)

@@ -6,7 +6,7 @@ from amaranth import Cat, Const, Module, Signal, Value, signed
 from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import register
+from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.tile_buffer import ACTIVATION, WEIGHT_BITS
 
 PRODUCT = signed(ACTIVATION.width + WEIGHT_BITS)
@@ -66,5 +66,5 @@ class Lanes(Component):
         for lane, port in enumerate(self.products):
             activation = self.activations.word_select(lane, ACTIVATION.width).as_signed()
             product = _product(m, build, activation, self.weights.word_select(lane, WEIGHT_BITS))
-            m.d.comb += port.eq(register(m, product, "product"))
+            m.d.comb += port.eq(delay(m, product, name="product"))
         return m

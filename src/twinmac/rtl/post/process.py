@@ -11,8 +11,8 @@ from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.choice import choose
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo, Level
-from twinmac.rtl.blocks.pipeline import Pipeline, larger, register
-from twinmac.rtl.blocks.streams import fire
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset, larger
+from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import WORD_BITS, Sums, flag, instruction_layout
 from twinmac.rtl.post.requantiser import Requantiser
 from twinmac.spec.isa import MATMUL, MatmulFlags, Output
@@ -67,8 +67,8 @@ class _Lane(Component):
         p = Pipeline(m)
         p.clock(
             sum=self.sum,
-            scale=Mux(register(m, self.use_scale, "use_scale"), self.channel_scale, BF16_ONE),
-            bias=Mux(register(m, self.use_bias, "use_bias"), self.bias, 0),
+            scale=Mux(delay(m, self.use_scale, name="use_scale"), self.channel_scale, BF16_ONE),
+            bias=Mux(delay(m, self.use_bias, name="use_bias"), self.bias, 0),
         )
         m.d.comb += self.raw.eq(p.sum)
         p.beside(bf16.Clean(), "clean_bias", i=p.bias)
@@ -112,7 +112,7 @@ class PostProcess(Component):
         output = self.settings.output
         step = Signal(range(WORD_BYTES))
         stride = Mux(output == Output.RAW, WORD_BYTES // _RAW_STEPS, output == Output.INT8)
-        stride = register(m, stride, "stride")
+        stride = delay(m, stride, name="stride")
         enters = self.sums.valid & self.constants.valid & places.room
         ends_beat = Signal()
         ends_word = Signal()
@@ -139,10 +139,10 @@ class PostProcess(Component):
         return Pipeline(
             m,
             step=step,
-            valid_raw=enters & (output == Output.RAW),
-            valid_bf16=enters & (output == Output.BF16),
-            valid_int8=enters & (output == Output.INT8),
-            valid_largest=enters & ends_beat & flag(self.settings, MatmulFlags.findemax),
+            valid_raw=WithReset(enters & (output == Output.RAW)),
+            valid_bf16=WithReset(enters & (output == Output.BF16)),
+            valid_int8=WithReset(enters & (output == Output.INT8)),
+            valid_largest=WithReset(enters & ends_beat & flag(self.settings, MatmulFlags.findemax)),
         )
 
     def _lanes(self, m: Module) -> list[_Lane]:
@@ -181,7 +181,7 @@ class PostProcess(Component):
         for index, byte in enumerate(word):
             with m.If(p.valid_int8 & (p.step == index)):
                 m.d.sync += byte.eq(p.byte)
-        p.clock(valid_word=p.valid_int8 & p.step.all())
+        p.clock(valid_word=WithReset(p.valid_int8 & p.step.all()))
         return Cat(word), p.valid_word
 
     def elaborate(self, platform: Any) -> Module:
@@ -200,14 +200,14 @@ class PostProcess(Component):
         p.wait(_Lane.latency - p.clocks)
         valid |= p.valid_bf16
 
-        largest = Pipeline(m, valid=p.valid_largest)
+        largest = Pipeline(m, valid=WithReset(p.valid_largest))
         largest.reduce("largest", [bf16.magnitude(value) for value in y], larger)
         m.d.comb += [self.largest.valid.eq(largest.valid), self.largest.payload.eq(largest.largest)]
 
         words[Output.INT8], valid_int8 = self._int8(p, y)
         word = choose(m, "word", self.settings.output, [words[output] for output in Output])
         m.d.comb += [
-            fifo.i.valid.eq(register(m, valid | valid_int8, "valid_word")),
+            fifo.i.valid.eq(delay(m, valid | valid_int8, name="valid_word", reset=True)),
             fifo.i.payload.eq(word),
         ]
         return m

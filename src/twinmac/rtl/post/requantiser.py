@@ -7,9 +7,10 @@ from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline, register
+from twinmac.rtl.blocks.pipeline import Pipeline
 from twinmac.rtl.blocks.rounding import RoundSaturate
 from twinmac.rtl.blocks.scaler import Scaler, ScalerConfig
+from twinmac.rtl.blocks.streams import delay
 from twinmac.spec import numbers
 
 _SCALER = ScalerConfig(
@@ -49,7 +50,7 @@ class Requantiser(Component):
         # Aligning cuts bits off only below one half, which rounds to zero either way.
         fraction_bits = bf16.MANTISSA_BITS
         unshifted = bf16.BIAS + numbers.ALIGN_FRACTION_BITS - fraction_bits
-        e = register(m, (unshifted - self.shift)[:9], "e")
+        e = delay(m, (unshifted - self.shift)[:9], name="e")
         p.through(bf16.Align(len(e)), "aligned", x=self.y, e=e)
         limit = 1 << _SCALER.input_bits - 1
         p.through(RoundSaturate(len(p.aligned), fraction_bits, -limit, limit - 1), "x", i=p.aligned)

@@ -10,7 +10,7 @@ from amaranth.utils import ceil_log2
 from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo
-from twinmac.rtl.blocks.pipeline import Pipeline, larger
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset, larger
 from twinmac.rtl.blocks.streams import fire
 from twinmac.rtl.blocks.walker import Walker
 from twinmac.rtl.post.constant_cache import BEATS_PER_ROW
@@ -48,7 +48,7 @@ class RowMaxima(Component):
             with m.If((beat == 0) | (self.beats.payload > in_row)):
                 m.d.sync += in_row.eq(self.beats.payload)
         p = Pipeline(m)
-        p.clock(valid=self.beats.valid & beat.all())
+        p.clock(valid=WithReset(self.beats.valid & beat.all()))
 
         first_block = Signal()
         finished = Signal()

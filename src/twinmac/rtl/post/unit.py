@@ -9,8 +9,7 @@ from amaranth.lib.wiring import In, Out
 from twinmac.rtl.blocks.choice import capture, choose
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.l2_client import WALK_BITS, one_at_a_time, unwrapped
-from twinmac.rtl.blocks.pipeline import register
-from twinmac.rtl.blocks.streams import fire
+from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
 from twinmac.rtl.interfaces import WORD_BITS, L2Read, L2Write, Sums, flag, instruction_layout
 from twinmac.rtl.post.constant_cache import ConstantCache
@@ -67,7 +66,9 @@ class PostUnit(Component):
         m.submodules.dest = dest = Walker([len(op.blocks), row_bits, len(words)], [WALK_BITS])
         m.submodules.e_max = e_max = Walker([row_bits], [WALK_BITS])
         results, maxima, write = process.results, row_maxima.maxima, self.write
-        writes_maxima = register(m, e_max.step.valid & ~dest.step.valid, "valid_maxima")
+        writes_maxima = delay(
+            m, e_max.step.valid & ~dest.step.valid, name="valid_maxima", reset=True
+        )
         m.d.comb += [
             *dest.describe([op.blocks, op.rows, words], (op.dest_reg, [words, op.dest_pitch, 1])),
             *e_max.describe([op.rows], (op.e_max_reg, [1])),

@@ -10,7 +10,8 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline, register
+from twinmac.rtl.blocks.pipeline import Pipeline
+from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.primitives.rom import DEPTH, BlockRom
 from twinmac.spec.functions import TABLED_EXPONENTS, Function, table
 from twinmac.spec.numbers import BF16_MAX, BF16_ONE
@@ -106,14 +107,14 @@ class FunctionUnit(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m, x = Module(), self.x
-        function = register(m, self.function, "chosen")
+        function = delay(m, self.function, name="chosen")
         m.d.comb += self.rom_address.eq(Cat(x[:_INDEX_BITS], bf16.sign(x)))
         p = Pipeline(m, x=x)
         p.clock(
             zero=bf16.exponent(x) == 0,
             small=bf16.exponent(x) < TABLED_EXPONENTS.start,
             large=bf16.exponent(x) >= TABLED_EXPONENTS.stop,
-            **self._inverses(m, register(m, self.function == Function.RSQRT, "is_root")),
+            **self._inverses(m, delay(m, self.function == Function.RSQRT, name="is_root")),
         )
         p.clock(**self._without_rom(p, function))
         p.wait(BlockRom.latency - p.clocks)

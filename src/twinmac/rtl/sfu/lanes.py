@@ -8,7 +8,8 @@ from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline, register
+from twinmac.rtl.blocks.pipeline import Pipeline
+from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.sfu.function import FunctionRomPort, FunctionUnit, function_rom
 from twinmac.spec.functions import Function
 from twinmac.spec.layout import LANES
@@ -55,11 +56,11 @@ class _Lane(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m, path = Module(), self.path
-        from_engine = register(m, path.from_engine, "from_engine")
-        swap_pairs = register(m, path.swap_pairs, "swap_pairs")
-        adds_b = register(m, path.b_is_matrix & path.b_adds, "adds_b")
-        multiplies_b = register(m, path.b_is_matrix & path.b_multiplies, "multiplies_b")
-        squares = register(m, path.squares, "squares")
+        from_engine = delay(m, path.from_engine, name="from_engine")
+        swap_pairs = delay(m, path.swap_pairs, name="swap_pairs")
+        adds_b = delay(m, path.b_is_matrix & path.b_adds, name="adds_b")
+        multiplies_b = delay(m, path.b_is_matrix & path.b_multiplies, name="multiplies_b")
+        squares = delay(m, path.squares, name="squares")
 
         p = Pipeline(m)
         from_l2 = Mux(swap_pairs, self.a_partner, self.a)

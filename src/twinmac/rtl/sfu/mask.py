@@ -7,7 +7,7 @@ from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.interfaces import flag, instruction_layout
 from twinmac.spec.isa import MAX_COUNT, VECTOR, VectorFlags
 from twinmac.spec.layout import LANES
@@ -33,7 +33,9 @@ class Mask(Component):
         m, op = Module(), self.instruction
         word = Signal(range((MAX_COUNT + 1) // LANES), reset_less=True)
         end = Signal(range(2 * MAX_COUNT), reset_less=True)
-        p = Pipeline(m, valid=self.valid, ends_row=self.ends_row, ends_token=self.ends_token)
+        p = Pipeline(
+            m, valid=WithReset(self.valid), ends_row=self.ends_row, ends_token=self.ends_token
+        )
         p.wait(1)
         with m.If(self.start):
             m.d.sync += [word.eq(0), end.eq(op.visible)]

@@ -9,8 +9,9 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline, larger, register
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset, larger
 from twinmac.rtl.blocks.rounding import clamp, round_half_even
+from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.interfaces import WORD_BITS
 from twinmac.rtl.sfu.lanes import Values
 from twinmac.spec.isa import RowResult
@@ -78,8 +79,8 @@ class _Lane(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        by_value = register(m, self.by_value, "by_value")
-        quantises = register(m, self.quantises, "quantises")
+        by_value = delay(m, self.by_value, name="by_value")
+        quantises = delay(m, self.quantises, name="quantises")
         low, high = (Mux(quantises, s * ACTIVATION_LIMIT, s * KV_LIMIT) for s in (-1, 1))
         p = Pipeline(m, y=self.y)
         least = _ordered(Const(BF16_MAX | 1 << bf16.BITS - 1, bf16.BITS))
@@ -88,7 +89,7 @@ class _Lane(Component):
 
         p.wait(_REFERENCE_LATENCY - p.clocks)
         held = Signal(bf16.BITS, reset_less=True)
-        with m.If(register(m, self.takes, "takes")):
+        with m.If(delay(m, self.takes, name="takes")):
             m.d.sync += held.eq(p.y)
 
         p = Pipeline(m)
@@ -174,7 +175,7 @@ class Reducer(Component):
         p.wait(1)
         second = Cat(lane.byte for lane in lanes)
         m.d.comb += [
-            self.int8.eq(Cat(register(m, second, "first"), second)),
+            self.int8.eq(Cat(delay(m, second, name="first"), second)),
             self.group_exponent.eq(p.group_exponent),
         ]
 
@@ -207,7 +208,7 @@ class Reducer(Component):
         m.submodules.row_factor = factor = bf16.Clean()
         m.d.comb += factor.i.eq(how.row_factor)
         p = Pipeline(m)
-        p.clock(valid=ends & how.has_row_result, n=n, s=s)
+        p.clock(valid=WithReset(ends & how.has_row_result), n=n, s=s)
         p.through(bf16.Rescale(ALIGN_FRACTION_BITS), "row", n=p.n, s=p.s, t=factor.o)
         m.d.comb += [self.row_valid.eq(p.valid), self.row.eq(p.row)]
 
@@ -224,20 +225,29 @@ class Reducer(Component):
             ]
 
         # A flag enters only the paths that this instruction waits for, so none is left behind.
-        sums_rows = register(m, how.has_row_result & (how.row_result == RowResult.SUM), "sums_rows")
+        sums_rows = delay(
+            m, how.has_row_result & (how.row_result == RowResult.SUM), name="sums_rows"
+        )
         valid = self.valid & (how.int8 | how.has_row_result)
         second = Signal()
         with m.If(valid & how.int8):
             m.d.sync += second.eq(~second)
-        p = Pipeline(m, valid=valid, ends_row=self.ends_row, ends_group=second | ~how.int8)
+        p = Pipeline(
+            m, valid=WithReset(valid), ends_row=self.ends_row, ends_group=second | ~how.int8
+        )
         self._maximum(p, lanes)
         p.put(**self._bounds(m))
         maxima = Pipeline(m, ends=p.valid & p.ends_row, maximum=p.maximum, highest=p.highest)
 
-        p.put(valid_group=p.valid & p.ends_group & how.int8, valid_sum=p.valid & sums_rows)
+        p.put(
+            valid_group=WithReset(p.valid & p.ends_group & how.int8),
+            valid_sum=WithReset(p.valid & sums_rows),
+        )
         self._align(p, lanes)
-        self._int8(Pipeline(m, valid=p.valid_group, group_exponent=p.group_exponent), lanes)
-        sums = Pipeline(m, valid=p.valid_sum, ends_row=p.ends_row, e=p.e)
+        self._int8(
+            Pipeline(m, valid=WithReset(p.valid_group), group_exponent=p.group_exponent), lanes
+        )
+        sums = Pipeline(m, valid=WithReset(p.valid_sum), ends_row=p.ends_row, e=p.e)
         self._sum(sums, lanes)
         self._row_result(m, maxima, sums)
         return m

@@ -10,8 +10,8 @@ from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.choice import capture, choose
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.l2_client import WALK_BITS, one_at_a_time, unwrapped
-from twinmac.rtl.blocks.pipeline import Pipeline, register
-from twinmac.rtl.blocks.streams import fire
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
+from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
 from twinmac.rtl.interfaces import WORD_BITS, L2Read, L2Write, instruction_layout
 from twinmac.rtl.sfu.decoder import Decoded, decode
@@ -89,8 +89,10 @@ class Sfu(Component):
         will_go = words.step.valid & self.write.room & ~pauses
         m.d.sync += goes.eq(will_go)
         # `direct.ready` has far to travel, so both of its values are ready beforehand.
-        with_b = register(m, will_go & path.from_engine, "valid_with_b")
-        without_b = register(m, will_go & path.from_engine & ~path.b_in_l2, "valid_without_b")
+        with_b = delay(m, will_go & path.from_engine, name="valid_with_b", reset=True)
+        without_b = delay(
+            m, will_go & path.from_engine & ~path.b_in_l2, name="valid_without_b", reset=True
+        )
         m.d.comb += [
             words.step.ready.eq(goes & has_a & has_b),
             self.a.word.ready.eq(goes & has_b),
@@ -116,11 +118,13 @@ class Sfu(Component):
 
         p = Pipeline(m)
         source = Cat(reducer.int8_next, ~word_next)
-        word = choose(m, "word", source, [y, reducer.int8, register(m, row, "row")])
-        p.clock(valid_word=word_next, valid_row=row_next, int8=reducer.int8_next)
+        word = choose(m, "word", source, [y, reducer.int8, delay(m, row, name="row")])
+        p.clock(
+            valid_word=WithReset(word_next), valid_row=WithReset(row_next), int8=reducer.int8_next
+        )
         m.d.comb += [dest.step.ready.eq(p.valid_word), rows.step.ready.eq(p.valid_row)]
         p.clock(
-            valid=p.valid_word | p.valid_row,
+            valid=WithReset(p.valid_word | p.valid_row),
             address=unwrapped(Mux(p.valid_row, rows.address(), dest.address())),
             exponent=Mux(p.int8, reducer.group_exponent, 0),
         )
@@ -154,7 +158,7 @@ class Sfu(Component):
 
         # A word that nothing is written for must not linger in the pipeline after `done`.
         matters = how.writes_bf16 | how.reduction.int8 | how.reduction.has_row_result
-        p = Pipeline(m, valid=enters & matters, ends_row=ends_row)
+        p = Pipeline(m, valid=WithReset(enters & matters), ends_row=ends_row)
         p.wait(mask.latency, live=mask.live)
         p.wait(lanes.live_latency - p.clocks)
         m.d.comb += lanes.live.eq(p.live)
