@@ -7,8 +7,9 @@ from contextlib import closing
 
 from estimates import config_file
 
+from twinmac.compiler.batches import Batch
 from twinmac.devices.simulator import Simulator
-from twinmac.runtime.decoder import Batch, predict_pass
+from twinmac.models.rows import text_rows
 from twinmac.runtime.source import compile_shape
 
 
@@ -19,13 +20,13 @@ def main() -> None:
         with config_file(name, num_hidden_layers=2, vocab_size=4096) as path:
             compiled = compile_shape(path, "kv260", None)
         with closing(Simulator(compiled.hardware)) as device:
-            for segment in compiled.segments:  # Cycles do not depend on the weights' values.
+            for segment in compiled.ddr.segments:  # Cycles do not depend on the weights' values.
                 device.allocate(segment.number, segment.size_bytes)
-            for batch in (Batch("gemv", 1, 600, "last"), Batch("gemm", 40, 200, "last")):
-                routine, predicted = predict_pass(compiled, batch)
-                arguments = routine.arguments(batch.position, batch.tokens)
-                counted = device.run(routine.program, arguments).cycles
-                what = f"{batch.tokens} at position {batch.position}, {batch.engine.upper()}"
+            for engine, tokens, position in (("gemv", 1, 600), ("gemm", 40, 200)):
+                batch = Batch(engine, text_rows([0] * tokens, position, "last"))
+                _, predicted = compiled.predict(batch)
+                counted = device.run(*compiled.prepare(batch)).cycles
+                what = f"{tokens} at position {position}, {engine.upper()}"
                 figures = (
                     f"{counted:,} | {predicted.cycles:,} | {predicted.cycles / counted - 1:+.1%}"
                 )

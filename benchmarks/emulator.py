@@ -19,20 +19,20 @@ from pathlib import Path
 import numpy as np
 from llama_cpp import Llama, llama_get_logits_ith  # pyright: ignore[reportMissingImports]
 
-from twinmac.devices.emulator import Emulator
+from twinmac.devices.backends import ModelledDevice
 from twinmac.devices.emulator.threads import default_threads
-from twinmac.runtime.decoder import DeviceDecoder
+from twinmac.perf.usage import Usage
 from twinmac.runtime.model import Model
+from twinmac.runtime.runner import DeviceRunner
 from twinmac.runtime.session import Session
-from twinmac.runtime.usage import Usage
 
 Contender = Callable[[list[int], int], int]
 """The likeliest next token of a text, given how many of its tokens are in the cache."""
 
 
 def emulator(model: Model, threads: int) -> Contender:
-    device = Emulator(model.hardware, threads)
-    session = Session(DeviceDecoder(model.source.converted, model.compiled, device), model.context)
+    device = ModelledDevice(model.hardware, threads)
+    session = Session(DeviceRunner(model.source.converted, model.compiled, device), model.context)
 
     def next_token(tokens: list[int], cached: int) -> int:
         del session.cached[cached:]

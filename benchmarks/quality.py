@@ -18,7 +18,7 @@ from llama_cpp import Llama, llama_model_size  # pyright: ignore[reportMissingIm
 from scipy.special import log_softmax
 
 import twinmac
-from twinmac.models.reference import Floats
+from twinmac.models.blocks.block import Floats
 from twinmac.runtime.model import Model
 
 TEXTS = Path(__file__).with_name("texts")

@@ -10,7 +10,7 @@ costs it wall time, so its gain is measured by itself.
 import argparse
 
 import twinmac
-from twinmac.runtime.bench import SPECULATION_PROMPTS, compare_speculation
+from twinmac.measure.bench import SPECULATION_PROMPTS, compare_speculation
 from twinmac.runtime.model import Model
 
 CODE = """def summarise(readings, limit):

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from twinmac.spec import functions, isa, registers
+from twinmac.spec.config import Hardware
+from twinmac.spec.instruction import ORDERING, Field, Rule
 from twinmac.spec.program import FAULT_MEANINGS
 
 NOTICE = "<!-- Written by generate_reference.py from src/twinmac/spec. Edit the tables there. -->"
@@ -21,14 +23,14 @@ def page(title: str, module: object, *parts: str) -> str:
     return "\n\n".join([NOTICE, f"# {title}", introduction, *parts]) + "\n"
 
 
-def values(field: isa.Field) -> str:
+def values(field: Field) -> str:
     if field.names:
         return ", ".join(f"`{member.name}` {member.value}" for member in field.names)
     multiple = f"multiple of {field.multiple}" if field.multiple > 1 else ""
     return "{:,}…{:,}".format(*field.limits) if field.limits else multiple
 
 
-def fields(offsets: Iterable[tuple[isa.Field, int]], dynamic: Iterable[isa.Field] = ()) -> str:
+def fields(offsets: Iterable[tuple[Field, int]], dynamic: Iterable[Field] = ()) -> str:
     rows = [
         (at, f.size_bytes, f"`{f.name}`" + " (dynamic)" * (f in dynamic), f.meaning, values(f))
         for f, at in offsets
@@ -40,23 +42,31 @@ def word(member: enum.Enum) -> str:
     return member.name.lower()
 
 
+def rule_line(rule: Rule) -> str:
+    names = ", ".join(f"`{isa.Opcode(opcode).name}`" for opcode in rule.opcodes)
+    return f"- {f'For {names}: ' if names else ''}{rule.text.format(**Hardware().limits)}"
+
+
 def isa_page() -> str:
     opcodes = [
         (f"`{op.name}`", f"{op:#04x}", f.name, word(f.unit)) for op, f in isa.FORMATS.items()
     ]
     parts = [
         "[The number format](number-format.md) defines `rn`, `E`, `rescale` and `align`. An "
-        "instruction with a value outside those listed is malformed, and ends the run.",
+        "instruction with a value outside those listed is malformed, and ends the run. "
+        "The rules give the limits of `kv260`. `twinmac.spec.interpreter` is the specification.",
         "## Opcodes",
         table(("Name", "Opcode", "Format", "Unit"), opcodes),
         "## Fields of every instruction",
-        fields((f, at) for f, at in isa.LOAD.offsets.items() if f in isa.ORDERING or at == 0),
+        fields((f, at) for f, at in isa.LOAD.offsets.items() if f in ORDERING or at == 0),
     ]
-    for form in dict.fromkeys(isa.FORMATS.values()):
-        own = [(f, at) for f, at in form.offsets.items() if at and f not in isa.ORDERING]
+    for form in isa.ALL_FORMATS:
+        own = [(f, at) for f, at in form.offsets.items() if at and f not in ORDERING]
         parts += [f"## The {form.name} format", form.meaning, fields(own, form.dynamic)]
+        if form.rules:
+            parts += ["Its rules:", "\n".join(map(rule_line, form.rules))]
     operations = [
-        (f"`{code.name}`", word(op.function), word(op.role), op.result.name, op.row_result.name)
+        (f"`{code.name}`", word(op.function), word(op.role), op.result.name, op.reduction.name)
         for code, op in isa.VECTOR_OPS.items()
     ]
     parts += [

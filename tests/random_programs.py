@@ -14,6 +14,7 @@ import numpy as np
 from twinmac.compiler.assembler import Assembler
 from twinmac.compiler.expression import POSITION, Runs
 from twinmac.spec import isa
+from twinmac.spec.instruction import ARGUMENTS
 from twinmac.spec.isa import (
     MatmulFlags,
     Opcode,
@@ -23,22 +24,12 @@ from twinmac.spec.isa import (
     Role,
     StoreFlags,
     VectorFlags,
-    Weights,
+    WeightCode,
 )
-from twinmac.spec.layout import (
-    BLOCK,
-    GROUP,
-    LANES,
-    LINE_BYTES,
-    PAGE_LINES,
-    TILE_BYTES,
-    TILE_LINES,
-    WORD_BYTES,
-    ceil_div,
-    round_up,
-)
+from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, ceil_div, round_up
 from twinmac.spec.numbers import BF16_ONE, to_bf16
 from twinmac.spec.program import Program
+from twinmac.spec.weights import INT4, KEYS
 
 MAX_WORDS = 8192
 SCRATCH_BYTES = 32 * 1024
@@ -235,13 +226,16 @@ class _Generator:
 
     def matmul(self, opcode, to_sfu=False):
         """Returns its blocks."""
-        rows = 1 if to_sfu else self.count(isa.max_rows(opcode, self.hardware))
+        rows = 1 if to_sfu else self.count(self.hardware.max_rows(opcode))
         outputs = [Output.BF16, *Output] if rows <= 64 else [Output.INT8]
-        output, weights = Output.BF16 if to_sfu else self.choose(outputs), self.choose([*Weights])
+        output, weights = (
+            Output.BF16 if to_sfu else self.choose(outputs),
+            self.choose([*WeightCode]),
+        )
         block_words = isa.BLOCK_WORDS[output]
         blocks = self.count(min(max(512 // (rows * block_words), 1), 5))
         groups = self.count(min(256 // rows, 12))
-        lines = TILE_LINES if weights == Weights.INT4 else PAGE_LINES
+        lines = INT4.lines if weights == WeightCode.INT4 else KEYS.lines
         block_stride, group_stride, lines = self.strides(blocks, groups, lines)
         src_pitch, _, src_words = self.strides(rows, 1, groups)
         dest_pitch, _, dest_words = self.strides(rows, 1, blocks * block_words)
@@ -331,7 +325,7 @@ class _Generator:
     def probe_exponents(self, offset):
         """Store a product of each word that `CVO_QUANT` wrote. Returns the next free offset."""
         only_gemm = Opcode.GEMM in self.opcodes and Opcode.GEMV not in self.opcodes
-        tile = self.add_constants(self.rng.integers(0, 256, TILE_BYTES, np.uint8))
+        tile = self.add_constants(self.rng.integers(0, 256, INT4.unit_bytes, np.uint8))
         for words in self.quantised:
             groups = ceil_div(len(words), PROBE_ROWS)
             rows = ceil_div(len(words), groups)
@@ -361,7 +355,7 @@ class _Generator:
 
         spare = self.hardware.memory.l2_words - words
         base, position = self.choose([0, spare, self.between(0, spare)]), self.between(1, 1000)
-        factors = self.rng.integers(-(10**6), 10**6, isa.ARGUMENTS - 2).tolist()
+        factors = self.rng.integers(-(10**6), 10**6, ARGUMENTS - 2).tolist()
         runs = Runs(start=position, end=position + 1)
         assembler = Assembler(self.hardware, runs, sizes | {self.constant: len(self.constants)})
         for opcode, fields in [(Opcode.LOAD, load), *self.instructions]:

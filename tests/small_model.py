@@ -2,6 +2,7 @@
 
 import pytest
 
+import twinmac
 from tests.random_checkpoint import write_checkpoint
 from twinmac.host.cache import cache_folder
 from twinmac.runtime.source import ModelSource
@@ -30,3 +31,9 @@ def own_cache(tmp_path, monkeypatch):
         (folder / kind).symlink_to(cache_folder(kind))
     monkeypatch.setenv("TWINMAC_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def model(converted):
+    with twinmac.load(converted) as loaded:
+        yield loaded

@@ -6,7 +6,7 @@ import pytest
 
 import twinmac as package
 from tests.random_checkpoint import write_checkpoint
-from twinmac.devices import selftest
+from twinmac.measure import selftest
 
 PHASE_KEYS = {"tokens", "cycles", "ddr_bytes"}
 

@@ -2,41 +2,62 @@
 
 import numpy as np
 
+from twinmac.compiler.batches import Batch, plan_batches
+from twinmac.compiler.checks import check_instructions, check_order, check_segments
+from twinmac.compiler.footprints import Extents, required_waits
 from twinmac.compiler.matmul import RESULTS
+from twinmac.compiler.memory.ddr import EXCHANGE, STATE
 from twinmac.compiler.model import CompiledModel
-from twinmac.devices.emulator import Emulator
-from twinmac.spec.numbers import from_bf16
+from twinmac.devices.backends import ModelledDevice
+from twinmac.models.rows import text_rows
+from twinmac.perf.usage import Usage
+from twinmac.runtime.runner import DeviceRunner
+from twinmac.spec.table import decode
+
+
+def batch(engine, tokens, position, logits):
+    return Batch(engine, text_rows([0] * tokens, position, logits))
+
+
+def segment_bytes(model):
+    return {segment.number: segment.size_bytes for segment in model.ddr.segments}
+
+
+def check_run(program, arguments, hardware, sizes=None):
+    """The assembler's checks, on one run of a program that is already encoded."""
+    program.require_loadable(hardware.hash)
+    table = decode(program, arguments)
+    places = check_instructions(table, hardware)
+    check_order(table, required_waits(Extents.between(places, places, table), table))
+    if sizes is not None:
+        check_segments(table, places, sizes)
+
+
+def run_rows(runner, rows, engine=None):
+    """The logits of a pass."""
+    batches = plan_batches(rows, runner.max_tokens, engine)
+    return np.concatenate([runner.run(each, Usage()) for each in batches])
 
 
 class Harness:
-    def __init__(self, converted, hardware, context, seed=0):
-        self.converted = converted
-        self.model = CompiledModel(converted.graph, hardware, context)
-        self.device = device = Emulator(hardware)
+    def __init__(self, converted, hardware, context, seed=0, sequences=1):
+        self.model = CompiledModel(converted.graph, hardware, context, sequences)
+        self.device = device = ModelledDevice(hardware)
+        self.runner = DeviceRunner(converted, self.model, device)
         rng = np.random.default_rng(seed)
-        for segment in self.model.segments:
-            if (contents := segment.contents(converted.image)) is not None:
-                device.attach(segment.number, contents)
-            else:
-                device.allocate(segment.number, segment.size_bytes)
+        for segment in self.model.ddr.segments:
+            if segment.name in (STATE, EXCHANGE):
                 device.write(segment.number, 0, rng.integers(0, 256, segment.size_bytes, np.uint8))
         device.l2[:] = rng.integers(0, 256, device.l2.shape, np.uint8)
         device.exponents[:] = rng.integers(0, 8, device.exponents.shape, np.uint8)
+        healthy = device.run
+        device.run = lambda program, *rest, **more: healthy(self.rewrite(program), *rest, **more)
 
     def rewrite(self, program):
         return program
 
     def run(self, ids, position, engine="gemm", logits="all"):
-        model, place = self.model, self.model.logits
-        for index, row in enumerate(self.converted.embed[ids]):
-            offset = model.input.offset + index * model.input.row_bytes
-            self.device.write(model.input.segment, offset, row)
-        routine = model.program(engine, len(ids), position, logits)
-        self.device.run(self.rewrite(routine.program), routine.arguments(position, len(ids)))
-        rows = {"none": 0, "last": 1, "all": len(ids)}[logits]
-        bits = self.device.read(place.segment, place.offset, rows * place.row_bytes)
-        bits = bits.view(np.uint16).reshape(rows, place.row_bytes // 2)
-        return from_bf16(bits[:, : model.graph.graph.vocab_size])
+        return self.runner.run(Batch(engine, text_rows(ids, position, logits)), Usage())
 
     def logits(self, ids, sizes=(), engine="gemm"):
         """In batches of `sizes` while they last, and then in the largest that fit."""

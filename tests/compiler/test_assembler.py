@@ -6,13 +6,14 @@ import pytest
 
 from tests.compiler.harness import Harness
 from tests.random_programs import assert_same, random_case
-from twinmac.compiler.assembler import Assembler, Label
+from twinmac.compiler.assembler import Assembler
 from twinmac.compiler.expression import POSITION, TOKENS, Runs
 from twinmac.devices.emulator import Emulator
 from twinmac.errors import TwinmacError
 from twinmac.spec.config import PRESETS
-from twinmac.spec.isa import FORMATS, LOAD, MATMUL, MatmulFlags, Opcode, Unit
-from twinmac.spec.program import Program
+from twinmac.spec.instruction import Unit
+from twinmac.spec.isa import FORMATS, LOAD, MATMUL, MatmulFlags, Opcode
+from twinmac.spec.program import Label, Program
 
 KV260, TINY = PRESETS["kv260"], PRESETS["tiny"]
 WAITS = ["wait_matrix", "wait_vector", "wait_store", "stream_after"]
@@ -36,7 +37,7 @@ def test_an_instruction_waits_for_what_it_conflicts_with_and_nothing_else():
     out.emit(Opcode.GEMM, **ONE_TILE, src_reg=50, dest_reg=14, segment=1, ddr_offset=64)
     out.emit(Opcode.LOAD, rows=1, lines=1, dest_reg=20, segment=1, ddr_offset=128)
     out.emit(Opcode.STORE, **STORE_ROW, src_reg=60, segment=1, ddr_offset=1024)
-    assert waits(out.finish()) == [
+    assert waits(out.routine().program) == [
         (0, 0, 0, 0),
         (1, 0, 0, 0),
         (0, 0, 0, 0),
@@ -54,7 +55,7 @@ def test_waits_and_bounds_hold_for_every_run():
         out = Assembler(TINY, runs, {0: 64 * 100})
         out.emit(Opcode.LOAD, rows=TOKENS, lines=1, dest_pitch=100, ddr_offset=POSITION * 64)
         out.emit(Opcode.CVO_EXP, **ONE_ROW, src_reg=700, dest_reg=5000)
-        return out.finish()
+        return out.routine().program
 
     assert waits(assemble(Runs(range(1, 8), 0, 100)))[1] == (0, 0, 0, 0)
     assert waits(assemble(Runs(range(1, 9), 0, 100)))[1] == (1, 0, 0, 0)
@@ -72,7 +73,7 @@ def test_expressions_that_differ_by_a_constant_share_a_register():
         out.emit(Opcode.LOAD, rows=1, lines=1, ddr_offset=POSITION * 64 + offset, label="fetch")
     routine = out.routine()
     assert routine.arguments(3, 1) == [192]
-    assert routine.labels == (Label("fetch"),) * 2
+    assert routine.program.labels == (Label("fetch"),) * 2
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
-from twinmac.compiler.assembler import Label
 from twinmac.compiler.disasm import disassemble
 from twinmac.spec.isa import Opcode, Output, encode
-from twinmac.spec.program import Program
+from twinmac.spec.program import Label, Program
 
 
 def test_fields_flags_registers_and_labels_read_as_text():
@@ -11,7 +10,7 @@ def test_fields_flags_registers_and_labels_read_as_text():
         bytes(64),
     ]
     labels = [Label("q", 7), Label("q", 7), Label("head")]
-    lines = [" ".join(line.split()) for line in disassemble(Program(b"".join(code), 0), labels)]
+    lines = [" ".join(line.split()) for line in disassemble(Program(b"".join(code), 0, labels))]
     assert lines == [
         "; layer 7 q",
         "0 GEMM flags=w_scale|bias rows=r3-64 output=RAW",

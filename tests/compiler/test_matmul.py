@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.compiler.harness import run_product
 from twinmac.compiler.matmul import CompiledMatmul
-from twinmac.devices.emulator import Emulator
+from twinmac.devices.backends import ModelledDevice
 from twinmac.errors import TwinmacError
 from twinmac.spec import isa
 from twinmac.spec.config import PRESETS
@@ -25,7 +25,7 @@ def operands(rows, depth, channels):
 
 def assert_exact(a, w, engine, hardware):
     compiled = CompiledMatmul(*a.shape, w.shape[1], engine, hardware)
-    values, _ = run_product(Emulator(hardware), compiled, a, w)
+    values, _ = run_product(ModelledDevice(hardware), compiled, a, w)
     np.testing.assert_array_equal(values, a.astype(np.float64) @ w.astype(np.float64))
     return compiled
 
@@ -59,7 +59,7 @@ def test_bf16_results_are_the_rounded_product():
     a, w = operands(70, 60, 300)  # Sums below 2¹⁶ are not cut before they are rounded.
     compiled = CompiledMatmul(70, 60, 300, "gemm", KV260, Output.BF16)
     expected = (a.astype(np.float32) @ w.astype(np.float32)).astype(ml_dtypes.bfloat16)
-    np.testing.assert_array_equal(run_product(Emulator(KV260), compiled, a, w)[0], expected)
+    np.testing.assert_array_equal(run_product(ModelledDevice(KV260), compiled, a, w)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,11 @@ import pytest
 from scipy.special import log_softmax
 
 from tests.compiler.conftest import VARIANTS
-from tests.compiler.harness import Harness
+from tests.compiler.harness import Harness, batch, check_run, segment_bytes
 from tests.compiler.shapes import gemma_4b, llama_3b, shape, smollm2_135m
 from tests.quantize.dequantized import dequantized
-from twinmac.compiler import placement
+from twinmac.compiler.memory import ddr
 from twinmac.compiler.model import MAX_CONTEXT, CompiledModel
-from twinmac.compiler.verify import verify
 from twinmac.errors import TwinmacError
 from twinmac.spec.config import PRESETS, GemmConfig, Hardware
 
@@ -64,9 +63,9 @@ def test_a_rejected_guess_leaves_nothing_behind(converted):
 
 def test_a_model_cut_into_many_segments_gives_the_same_logits(converted, monkeypatch):
     expected = Harness(converted("blocks"), KV260, 512).logits(IDS[:140])
-    monkeypatch.setattr(placement, "SEGMENT_BYTES", 200_000)
+    monkeypatch.setattr(ddr, "SEGMENT_BYTES", 200_000)
     harness = Harness(converted("blocks"), KV260, 512)
-    names = [segment.name for segment in harness.model.segments]
+    names = [segment.name for segment in harness.model.ddr.segments]
     assert names.count("weights") >= 7
     assert names.count("KV cache") >= 3
     np.testing.assert_array_equal(harness.logits(IDS[:140]), expected)
@@ -75,8 +74,10 @@ def test_a_model_cut_into_many_segments_gives_the_same_logits(converted, monkeyp
 def test_generating_needs_one_routine_to_decode_and_one_to_check_guesses():
     model = CompiledModel(smollm2_135m(), KV260, 4096)
     assert model.speculation_tokens == 32
-    assert len({model.program("gemv", 1, at, "last") for at in range(0, 4096, 65)}) == 1
-    checks = {model.program("gemm", n, at, "all") for n in (1, 2, 32) for at in (0, 999, 4064)}
+    assert len({model.prepare(batch("gemv", 1, at, "last"))[0] for at in range(0, 4096, 65)}) == 1
+    checks = {
+        model.prepare(batch("gemm", n, at, "all"))[0] for n in (1, 2, 32) for at in (0, 999, 4064)
+    }
     assert len(checks) == 1
 
 
@@ -91,13 +92,11 @@ def test_generating_needs_one_routine_to_decode_and_one_to_check_guesses():
 )
 def test_large_shapes_and_long_contexts_compile(graph, hardware, context):
     model = CompiledModel(graph, hardware, context)
-    sizes = {segment.number: segment.size_bytes for segment in model.segments}
+    sizes = segment_bytes(model)
     assert len(sizes) <= 16
     assert max(sizes.values()) <= 256 * 2**20
-    attached = [segment for segment in model.segments if segment.image_offset is not None]
-    ends = np.cumsum([segment.size_bytes for segment in attached])
-    assert [segment.image_offset for segment in attached] == [0, *ends[:-1]]
-    assert ends[-1] == sum(graph.sections.values())
+    weights = [segment.size_bytes for segment in model.ddr.segments if segment.name == "weights"]
+    assert sum(weights) == sum(graph.sections.values())
 
     late = context * 3 // 4
     for engine, tokens, position, logits in [
@@ -105,10 +104,10 @@ def test_large_shapes_and_long_contexts_compile(graph, hardware, context):
         ("gemm", model.max_tokens(0), 0, "last"),
         ("gemm", model.max_tokens(late), late, "all"),
     ]:
-        routine = model.program(engine, tokens, position, logits)
-        verify(routine.program, routine.arguments(position, tokens), hardware, sizes)
-        layers = {label.layer for label in routine.labels}
-        assert len(routine.labels) == len(routine.program)
+        program, arguments = model.prepare(batch(engine, tokens, position, logits))
+        check_run(program, arguments, hardware, sizes)
+        layers = {label.layer for label in program.labels}
+        assert len(program.labels) == len(program)
         assert layers == {None, *range(len(graph.graph.layers))}
 
 
@@ -117,25 +116,23 @@ def test_every_batch_that_is_offered_has_a_routine(context):
     model = CompiledModel(shape(64, 128, 512, 4, 2, 64, 1, window=40), TINY, context)
     for position in range(context):
         most = model.max_tokens(position)
-        assert 1 <= most <= min(context - position, model.input.rows)
+        assert 1 <= most <= min(context - position, model.max_tokens(0))
         for tokens in {1, (most + 1) // 2, most}:
-            model.program("gemm", tokens, position, "all").arguments(position, tokens)
+            model.prepare(batch("gemm", tokens, position, "all"))
 
 
 @pytest.mark.parametrize(
     ("attempt", "cause"),
     [
-        (lambda: CompiledModel(smollm2_135m(), KV260, 0), "use 1 to 32,768"),
-        (lambda: CompiledModel(smollm2_135m(), KV260, 32_769), "use 1 to 32,768"),
+        (lambda: CompiledModel(smollm2_135m(), KV260, 0), "use 1 to 32768"),
+        (lambda: CompiledModel(smollm2_135m(), KV260, 32_769), "use 1 to 32768"),
         (lambda: CompiledModel(gemma_4b(), TINY, 32_768), "256 KiB of L2"),
         (lambda: CompiledModel(llama_3b(layers=700), KV260, 64), r"needs 35\.\d GiB for weights"),
-        (lambda: small().program("gemv", 1, 200, "last"), "do not fit the context of 200"),
-        (lambda: small().program("gemv", 2, 0, "last"), "1 to 1 tokens, not 2"),
-        (lambda: small().program("gemm", 129, 0, "last"), "1 to 128 tokens, not 129"),
-        (lambda: small().program("gemm", 0, 0, "last"), "1 to 128 tokens, not 0"),
-        (lambda: small().program("cpu", 1, 0, "last"), "no engine 'cpu'"),
-        (lambda: small().program("gemm", 1, 0, "first"), "none, last or all"),
-        (lambda: small().program("gemm", 4, 0, "all").arguments(197, 4), "at position 197"),
+        (lambda: prepare("gemv", 1, 200, "last"), "do not fit the context of 200"),
+        (lambda: prepare("gemv", 2, 0, "last"), "1 to 1 tokens, not 2"),
+        (lambda: prepare("gemm", 129, 0, "last"), "1 to 128 tokens, not 129"),
+        (lambda: prepare("cpu", 1, 0, "last"), "no engine 'cpu'"),
+        (lambda: prepare("gemm", 4, 197, "all"), "at position 197"),
     ],
 )
 def test_what_cannot_work_is_refused(attempt, cause):
@@ -143,5 +140,5 @@ def test_what_cannot_work_is_refused(attempt, cause):
         attempt()
 
 
-def small():
-    return CompiledModel(smollm2_135m(layers=1), KV260, 200)
+def prepare(*shape):
+    return CompiledModel(smollm2_135m(layers=1), KV260, 200).prepare(batch(*shape))

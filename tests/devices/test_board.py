@@ -11,7 +11,7 @@ import pytest
 
 from tests.devices.kria import Kria, describe_pool, describe_uio, put
 from tests.random_programs import assert_same, random_case
-from twinmac.compiler.placement import SEGMENT_BYTES
+from twinmac.compiler.memory.ddr import SEGMENT_BYTES
 from twinmac.devices.board import Board, memory
 from twinmac.devices.emulator import Emulator
 from twinmac.errors import TwinmacError

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests import bad_ddr
 from twinmac.devices.simulator import BusViolationError, Conditions
 from twinmac.devices.simulator.build import verilate
 from twinmac.devices.simulator.harness import Harness
@@ -167,7 +168,7 @@ def test_a_broken_rule_is_reported(library, rule, settings):
 @pytest.mark.parametrize("direction", ["read", "write"])
 def test_one_burst_can_be_answered_with_an_error(library, direction):
     traffic = Traffic(library)
-    traffic.harness.fail(direction, after_bursts=5)
+    bad_ddr.fail(traffic.harness, direction, after_bursts=5)
     settings = {"readers": direction == "read", "writers": direction == "write"}
     assert [traffic.run(bursts=5, **settings).errors for _ in range(3)] == [0, 1, 0]
 
@@ -175,7 +176,7 @@ def test_one_burst_can_be_answered_with_an_error(library, direction):
 def test_memory_can_go_silent_and_answer_later(library):
     traffic = Traffic(library)
     usual = traffic.run(bursts=50)
-    traffic.harness.silence(20e-6, after_bursts=10)
+    bad_ddr.silence(traffic.harness, 20e-6, after_bursts=10)
     late = traffic.run(bursts=50)
     assert late.first_data == usual.first_data
     assert late.ns - usual.ns == pytest.approx(20_000, abs=100)

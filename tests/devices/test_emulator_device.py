@@ -8,13 +8,14 @@ import threading
 import numpy as np
 import pytest
 
-from tests.devices.numpy_device import NumpyDevice
 from tests.random_programs import assert_same, random_case
-from twinmac.compiler.cycles import predict
-from twinmac.devices.emulator import Emulator, native
+from twinmac.devices.backends import ModelledDevice
+from twinmac.devices.emulator import Emulator
 from twinmac.errors import TwinmacError
+from twinmac.perf.cycles import predict
 from twinmac.spec import isa
 from twinmac.spec.config import PRESETS
+from twinmac.spec.interpreter import Interpreter
 from twinmac.spec.isa import Opcode
 from twinmac.spec.program import Program
 
@@ -56,7 +57,7 @@ def test_a_mistake_gets_its_cause(mistake, message):
 
 
 def test_the_report_is_the_cycle_models():
-    case, emulator = random_case(TINY, 0), Emulator(TINY)
+    case, emulator = random_case(TINY, 0), ModelledDevice(TINY)
     case.load(emulator)
     report = emulator.run(case.program, case.arguments, trace=True)
     assert report == predict(case.program, case.arguments, TINY, trace=True)
@@ -71,7 +72,7 @@ def test_ctrl_c_ends_an_instruction_that_would_take_days_and_the_next_run_works(
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
         emulator.run(endless)
-    assert_same(case.run(emulator), case.run(NumpyDevice(TINY)))
+    assert_same(case.run(emulator), case.run(Interpreter(TINY)))
 
 
 def test_closing_ends_the_threads():
@@ -83,9 +84,8 @@ def test_closing_ends_the_threads():
     assert set(threading.enumerate()) <= before
 
 
-def test_a_warm_start_compiles_nothing():
-    native.interpreter()
-    script = (
-        "from twinmac.devices.emulator import native; native._compile = None; native.interpreter()"
-    )
+def test_a_warm_start_compiles_nothing_and_needs_no_numba():
+    script = "import sys, twinmac; twinmac.matmul([[1]], [[1]]); print(*sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+    script = f"from twinmac.host import native; native._compile = None; {script}"
+    assert "numba" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -10,7 +10,15 @@ from tests.random_programs import random_case
 from twinmac.devices.emulator import Emulator
 from twinmac.spec import isa
 from twinmac.spec.config import GemvConfig, Hardware, MemoryConfig
-from twinmac.spec.isa import MatmulFlags, Opcode, Operand, Output, StoreFlags, VectorFlags, Weights
+from twinmac.spec.isa import (
+    MatmulFlags,
+    Opcode,
+    Operand,
+    Output,
+    StoreFlags,
+    VectorFlags,
+    WeightCode,
+)
 from twinmac.spec.program import DeviceFaultError, Fault, Program
 
 HARDWARE = Hardware(gemv=GemvConfig(cores=3), memory=MemoryConfig(l2_kib=256))
@@ -89,7 +97,7 @@ TWO_BY_TWO = {"blocks": 2, "block_stride_lines": 100, "groups": 2, "group_stride
 TWO_PLANES = {"planes": 2, "rows": 2, "ddr_plane_bytes": 640, "ddr_pitch_bytes": 64}
 DDR_EXTENTS = [
     (GEMM, TWO_BY_TWO, 64 * 157),
-    (GEMV, TWO_BY_TWO | {"weights": Weights.KEYS}, 64 * 172),
+    (GEMV, TWO_BY_TWO | {"weights": WeightCode.KEYS}, 64 * 172),
     (LOAD, {"rows": 3, "lines": 2, "ddr_pitch_lines": 5}, 64 * 12),
     (STORE, TWO_PLANES | {"row_bytes": 64}, 768),
 ]

@@ -10,10 +10,10 @@ from twinmac.devices.emulator import Emulator
 from twinmac.spec import isa
 from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
-from twinmac.spec.isa import MatmulFlags, Opcode, Operand, Output, VectorFlags, Weights
-from twinmac.spec.layout import TILE_LINES, pack_tiles
+from twinmac.spec.isa import MatmulFlags, Opcode, Operand, Output, VectorFlags, WeightCode
 from twinmac.spec.numbers import BF16_MAX, BF16_ONE, from_bf16, to_bf16
 from twinmac.spec.program import Program
+from twinmac.spec.weights import INT4
 
 A, B, C, Y, ROW = 0, 5000, 10_000, 15_000, 20_000
 """Places in L2."""
@@ -78,7 +78,7 @@ def test_sums_and_products_round_once(bench, opcode):
 @pytest.mark.parametrize(("activation", "sub_scale"), [(-128, -128), (-128, 127), (127, 1)])
 def test_the_largest_sums_are_exact(bench, activation, sub_scale):
     weights = np.arange(64, dtype=np.int8) % 16 - 8
-    tile = pack_tiles(weights[:, None].repeat(32, axis=1), np.full((64, 1), sub_scale, np.int8))
+    tile = INT4.pack(weights[:, None].repeat(32, axis=1), np.full((64, 1), sub_scale, np.int8))
     bench.attach(0, tile)
     bench.put(A, np.full(32 * isa.MAX_GROUPS, activation, np.int8))
     bench.exponents[:] = 7
@@ -87,12 +87,12 @@ def test_the_largest_sums_are_exact(bench, activation, sub_scale):
     assert bench.get(Y, 64, np.int64) == [factor * int(weight) for weight in weights]
 
 
-@pytest.mark.parametrize("weights", [Weights.KEYS, Weights.VALUES])
+@pytest.mark.parametrize("weights", [WeightCode.KEYS, WeightCode.VALUES])
 def test_every_byte_of_a_page_is_its_two_nibbles(bench, weights):
     x = np.arange(2048).reshape(64, 32) * 37 % 256 - 128
     high = ((x + 8 >> 4) + 8) % 16 - 8
     low = (x + 8) % 16 - 8
-    bench.attach(0, (x if weights == Weights.KEYS else x.T).astype(np.int8))
+    bench.attach(0, (x if weights == WeightCode.KEYS else x.T).astype(np.int8))
     bench.put(A, -128 * np.eye(32, dtype=np.int8))
     bench.matmul(rows=32, src_pitch=1, dest_pitch=16, weights=weights, output=Output.RAW)
     assert bench.get(Y, 2048, np.int64) == (-128 * (16 * high + low)).T.ravel().tolist()
@@ -105,11 +105,11 @@ def test_the_post_process_rounds_in_the_specified_order(bench, exponent):
     sub_scales, shifts = rng.integers(-128, 128, (64, 3)), rng.integers(0, 8, (rows, 3))
     s, bias = patterns(rng, 64, exponent), patterns(rng, 64, 0, 2 * exponent - 105)
     t = patterns(rng, 16 * rows, exponent if exponent > 1 else 105)
-    bench.attach(0, pack_tiles(w.astype(np.int8), sub_scales.astype(np.int8)))
+    bench.attach(0, INT4.pack(w.astype(np.int8), sub_scales.astype(np.int8)))
     for reg, values in ((A, a.astype(np.int8)), (B, s), (B + 4, bias), (C, t)):
         bench.put(reg, values)
     bench.exponents[: shifts.size] = shifts.ravel()
-    fields = {"rows": rows, "groups": 3, "src_pitch": 3, "group_stride_lines": TILE_LINES}
+    fields = {"rows": rows, "groups": 3, "src_pitch": 3, "group_stride_lines": INT4.lines}
     fields |= {"w_scale_reg": B, "bias_reg": B + 4, "a_scale_reg": C, "e_max_reg": ROW}
     fields["flags"] = sum(MatmulFlags) - MatmulFlags.to_sfu
 
@@ -135,13 +135,13 @@ def test_rescale_flushes_what_is_below_the_smallest_value_before_it_rounds(bench
     weights = np.zeros((64, 64), np.int8)
     weights[:3, 0], weights[:3, 32] = 4, [-1, 0, 1]
     sub_scales = np.full((64, 2), [2, 1], np.int8)
-    bench.attach(0, pack_tiles(weights, sub_scales))
+    bench.attach(0, INT4.pack(weights, sub_scales))
     bench.put(A, np.array([32, *[0] * 31, 1], np.int8))
     bench.exponents[A] = 7
     bench.put(B, to_bf16(np.full(64, 2.0**-100)))
     bench.put(C, to_bf16([2.0**-41]))
     flags = MatmulFlags.w_scale | MatmulFlags.a_scale
-    bench.matmul(flags=flags, groups=2, group_stride_lines=TILE_LINES, w_scale_reg=B, a_scale_reg=C)
+    bench.matmul(flags=flags, groups=2, group_stride_lines=INT4.lines, w_scale_reg=B, a_scale_reg=C)
     assert bench.get(Y, 3) == [0, 0x80, 0x80]
 
 

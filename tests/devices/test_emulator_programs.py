@@ -1,15 +1,17 @@
-"""Random programs on the emulator against plain NumPy."""
+"""Random programs on the emulator against the specification."""
 
 import numpy as np
 import pytest
 
-from tests.devices.numpy_device import NumpyDevice, decode
 from tests.random_programs import assert_same, random_case
-from twinmac.devices.emulator import Emulator, native
+from twinmac.devices.emulator import Emulator
+from twinmac.host import native
 from twinmac.spec import isa
 from twinmac.spec.config import PRESETS, GemmConfig, Hardware
+from twinmac.spec.interpreter import Interpreter
 from twinmac.spec.isa import Opcode
 from twinmac.spec.program import Program
+from twinmac.spec.table import decode
 
 TINY = PRESETS["tiny"]
 HARDWARE = [TINY, PRESETS["kv260"], Hardware(GemmConfig(arrays=4))]
@@ -29,12 +31,11 @@ def check(emulator, seeds, **options):
         case = random_case(emulator.hardware, seed, **options)
         emulator.l2[:] = rng.integers(0, 256, emulator.l2.shape, np.uint8)
         emulator.exponents[:] = rng.integers(0, 8, emulator.exponents.shape, np.uint8)
-        assert_same(case.run(emulator), case.run(NumpyDevice(emulator.hardware)))
+        assert_same(case.run(emulator), case.run(Interpreter(emulator.hardware)))
 
 
 def instructions(case):
-    code = case.program.code
-    return [decode(code[at : at + 64], [0, *case.arguments])[0] for at in range(0, len(code), 64)]
+    return decode(case.program, case.arguments).view(np.recarray)
 
 
 @pytest.mark.parametrize("index", range(len(HARDWARE)))
@@ -47,8 +48,9 @@ def test_other_processors_give_the_same_bits(form, monkeypatch):
     with monkeypatch.context() as environment:
         environment.setenv("NUMBA_CPU_NAME", OTHER_CPUS[form][0])
         environment.setenv("NUMBA_CPU_FEATURES", OTHER_CPUS[form][1])
-        emulator = Emulator(TINY)
-    check(emulator, range(20))
+        native._load.cache_clear()
+        check(Emulator(TINY), range(20))
+    native._load.cache_clear()
 
 
 def test_threads_that_share_large_instructions_give_the_same_bits():
@@ -78,7 +80,7 @@ def test_random_programs_cover_the_instruction_set():
         ours = [op for op in ops if op.opcode == opcode]
         assert any(op.argument_1 for op in ours)
         for field in (field for field in form.offsets if field.names):
-            seen = {getattr(op, field.name) for op in ops if isa.FORMATS[op.opcode] is form}
+            seen = {int(op[field.name]) for op in ops if isa.FORMATS[op.opcode] is form}
             if field.name == "flags":
                 assert all({flags & bit for flags in seen} == {0, bit} for bit in field.names)
             else:
@@ -94,9 +96,9 @@ def test_random_programs_keep_to_the_opcodes_asked_for():
 
 
 def test_random_programs_show_a_wrong_group_exponent_in_ddr():
-    class Forgetful(NumpyDevice):
-        def put(self, addresses, data, exponents=0):
-            super().put(addresses, data)
+    class Forgetful(Interpreter):
+        def _put(self, addresses, data, exponents=0):
+            super()._put(addresses, data)
 
     case = random_case(TINY, 0, opcodes=[Opcode.CVO_QUANT])
     with pytest.raises(AssertionError):

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests import bad_ddr
+from twinmac.devices.driver import RESIDENT_PROGRAMS
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.errors import TwinmacError
 from twinmac.export import npu
@@ -71,7 +73,7 @@ def test_spans_follow_each_instruction_on_its_own_unit(device):
 @pytest.mark.parametrize(
     ("cause", "mistake"),
     [
-        ("no segment 16", lambda device: device.allocate(16, 64)),
+        ("segment = 16 cannot work", lambda device: device.allocate(16, 64)),
         ("multiple of 64", lambda device: device.allocate(2, 100)),
         ("allocate it first", lambda device: device.read(2, 0, 1)),
         ("outside segment 1", lambda device: device.read(1, -1, 1)),
@@ -88,7 +90,7 @@ def test_a_mistake_is_named(device, cause, mistake):
 
 
 def test_no_buffer_is_freed_while_ddr_owes_an_answer(device):
-    device.harness.silence(100e-6, after_bursts=4)
+    bad_ddr.silence(device.harness, 100e-6, after_bursts=4)
     with pytest.raises(DeviceFaultError, match="watchdog"):
         device.run(program(load(), store()))
     with pytest.raises(TwinmacError, match="does not stop"):
@@ -97,6 +99,20 @@ def test_no_buffer_is_freed_while_ddr_owes_an_answer(device):
     device.allocate(1, 512)
     device.run(program(load(), store()))
     assert np.array_equal(device.read(1, 0, 512), device.read(0, 0, 512))
+
+
+def test_programs_that_alternate_are_uploaded_once_and_few_are_kept(device, monkeypatch):
+    buffers, allocate = [], device.harness.allocate
+    monkeypatch.setattr(
+        device.harness, "allocate", lambda size: buffers.append(size) or allocate(size)
+    )
+    first, second = program(load()), program(load(), store())
+    for each in (first, second) * 3:
+        device.run(each)
+    assert len(buffers) == 2
+    for each in [*(program(load()) for _ in range(RESIDENT_PROGRAMS)), first]:
+        device.run(each)
+    assert len(buffers) == 2 + RESIDENT_PROGRAMS + 1
 
 
 def test_ctrl_c_ends_a_long_run_at_once(device):

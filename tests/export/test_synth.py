@@ -10,7 +10,7 @@ import pytest
 
 from twinmac.cli import main
 from twinmac.errors import TwinmacError
-from twinmac.export.synth import MAX_LOGIC_LEVELS, Report, Usage, synthesise
+from twinmac.export.synth import MAX_LOGIC_LEVELS, Resources, Synthesis, synthesise
 from twinmac.export.verilog import write_design
 from twinmac.rtl.blocks.scaler import Scaler, ScalerConfig
 
@@ -37,8 +37,8 @@ def known(known_folder):
 
 def test_lut_memories_and_shift_registers_count_as_luts(known):
     flip_flops = 48 + 6 + 5 + 300 + 2
-    assert known.total == Usage(4 + 6 + 8 + 1, 8 + 1, flip_flops, dsp=1, bram36=1.5, uram=1)
-    assert known.units == {"lane_*": Usage(lut=4), "link_*": Usage(lut=6)}
+    assert known.total == Resources(4 + 6 + 8 + 1, 8 + 1, flip_flops, dsp=1, bram36=1.5, uram=1)
+    assert known.units == {"lane_*": Resources(lut=4), "link_*": Resources(lut=6)}
 
 
 def test_levels_are_counted_across_modules_and_clock_gates_but_not_across_clocks(known):
@@ -71,7 +71,7 @@ def test_missing_registers_are_named_only_for_ports_that_are_read(known):
 
 def test_a_design_fits_up_to_four_fifths_of_the_luts():
     def report(**usage):
-        return Report("", Usage(**usage), {}, "clk", [], 0, {}, [], []).as_json()
+        return Synthesis("", Resources(**usage), {}, "clk", [], 0, {}, [], []).as_json()
 
     assert report(lut=94_000, ff=187_000, dsp=1248, bram36=144, uram=64)["fits"]
     for over in ({"lut": 94_001}, {"ff": 187_001}, {"dsp": 1249}, {"bram36": 144.5}, {"uram": 65}):

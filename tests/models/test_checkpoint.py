@@ -12,8 +12,8 @@ from tests.random_checkpoint import write_checkpoint
 from twinmac.errors import TwinmacError
 from twinmac.models import families
 from twinmac.models.checkpoint import open_checkpoint, read_graph
+from twinmac.models.checkpoint.weights import CheckpointWeights
 from twinmac.models.text import Text
-from twinmac.models.weights import CheckpointWeights
 
 UP = "model.layers.1.mlp.up_proj.weight"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -85,7 +85,8 @@ def test_a_second_opening_imports_nothing_slow(folder):
 
 def test_a_graph_needs_only_the_config(folder, tmp_path):
     shutil.copy(folder / "config.json", tmp_path)
-    assert read_graph(tmp_path).head_size == read_graph(tmp_path / "config.json").head_size == 18
+    assert read_graph(tmp_path) == read_graph(tmp_path / "config.json")
+    assert read_graph(tmp_path).blocks[0].head_size == 18
 
 
 def test_files_saved_by_a_windows_editor_mean_the_same(folder):
@@ -113,7 +114,7 @@ def test_the_family_in_the_docs_needs_only_its_own_file(folder, tmp_path, monkey
     assert_refused(folder, "mistral")
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
     request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.mistral"))
-    assert [layer.window for layer in open_checkpoint(folder).graph.layers] == [7, 7]
+    assert [attention.window for attention, _ in open_checkpoint(folder).graph.layers] == [7, 7]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_the_family_in_the_docs_needs_only_its_own_file(folder, tmp_path, monkey
         ("llama", {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ("llama", {"intermediate_size": 101}, r"shape \(100, 72\).*implies \(101, 72\)"),
-        ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2.self_attn.q_proj.weight"),
+        ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2.input_layernorm.weight"),
         ("llama", {"eos_token_id": "1"}, "eos_token_id"),
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
@@ -261,14 +262,14 @@ def test_a_tokenizer_that_transformers_cannot_read_is_named(folder):
 
 
 def test_a_checkpoint_that_changes_as_it_is_checked_is_not_remembered(folder, monkeypatch):
-    verify, expected = CheckpointWeights.verify, read_graph(folder)
+    digest, expected = CheckpointWeights.digest, read_graph(folder)
 
-    def edit_meanwhile(weights):
+    def edit_meanwhile(*arguments):
         edit_json(folder / "config.json", rope_theta=70.0)
-        return verify(weights)
+        return digest(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(CheckpointWeights, "verify", edit_meanwhile)
+        patch.setattr(CheckpointWeights, "digest", edit_meanwhile)
         assert_refused(folder, "changed while it was in use")
     assert open_checkpoint(folder).graph != expected
 

@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers
 from tests.models import cases
 from tests.random_checkpoint import write_checkpoint
 from twinmac.models.checkpoint import open_checkpoint
-from twinmac.models.control_tokens import ControlTokens
 from twinmac.models.text import Text
+from twinmac.models.text.control_tokens import ControlTokens
 
 PIECES = ["<|end|>", "<|turn|>", "<|", "end|>", "</s>", "<s>", " the", "\n", "é", "<"]
 

@@ -54,7 +54,8 @@ def test_the_real_model_matches_transformers():
 def test_a_batch_in_pieces_equals_each_sequence_at_once(tmp_path, family, dtype, share):
     model = load(write_checkpoint(tmp_path, family))
     cache = model.new_cache(3, 50, dtype)
-    cache.entries[:] = np.nan
+    for state, _ in cache.states:
+        state[:] = np.nan
     pieces = [model.forward(piece, cache) for piece in np.split(BATCH, [1, 18, 19, 45], axis=1)]
     alone = np.concatenate([model.forward(row[None]) for row in BATCH])
     assert_close(np.concatenate(pieces, axis=1), alone, share)
@@ -78,10 +79,8 @@ def test_the_observer_sees_what_each_linear_is_given(tmp_path, family):
         return linear(name, x)
 
     model.linear = spy
-    model.layer(
-        1, model.embed(BATCH), observe=lambda names, x: seen.update(dict.fromkeys(names, x))
-    )
-    assert set(seen) == set(model.graph.linears)
+    model.layer(1, model.embed(BATCH), observe=seen.__setitem__)
+    assert set(seen) == {it for block in model.graph.layers[1] for it in model.graph.linears(block)}
     for name, inputs in seen.items():
         np.testing.assert_array_equal(inputs, given[f"layers.1.{name}"])
 

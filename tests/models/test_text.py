@@ -9,11 +9,10 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tests.models import cases
 from tests.random_checkpoint import write_checkpoint
 from twinmac.errors import TwinmacError
-from twinmac.models import chat_template
 from twinmac.models.checkpoint import open_checkpoint
+from twinmac.models.checkpoint.text_files import read_text_spec
 from twinmac.models.settings import Settings
-from twinmac.models.text import Text, TextSpec
-from twinmac.models.text_files import read_text_spec
+from twinmac.models.text import Text, TextSpec, chat_template
 
 RECORDED = json.loads((cases.RECORDED / "texts.json").read_text())
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from twinmac.models.reference import FloatModel
-from twinmac.spec.layout import GROUP, TILE_BYTES, unpack_tiles
 from twinmac.spec.numbers import from_bf16
 
 
@@ -14,54 +13,57 @@ class Tensors(dict):
         return self[name][rows]
 
 
+def unarranged(values, axis):
+    """The channels of the float graph, and what follows them."""
+    if not axis.heads:
+        return values[: axis.size], values[axis.size :]
+    width, order = -(-axis.size // 64) * 64, np.arange(axis.size)
+    order = np.concatenate([order[0::2], order[1::2]]) if axis.paired else order
+    places = (width * np.arange(axis.heads)[:, None] + order).ravel()
+    return values[places], values[width * axis.heads :]
+
+
 def dequantized(converted):
     device, graph = converted.graph, converted.graph.graph
-    ends = np.cumsum(list(device.sections.values()))
-    sections = dict(zip(device.sections, np.split(converted.image, ends[:-1]), strict=True))
+    found = {
+        name: from_bf16(converted.read(name).view(np.uint16))
+        for name in [*device.sections, "embed"]
+        if not name.endswith("tiles")
+    }
+    for name, rows in (("embed", graph.vocab_size), ("positions", graph.max_positions)):
+        found[name] = found.get(name, np.empty(0)).reshape(rows, -1 if name in found else 0)
 
-    def floats(name):
-        return from_bf16(sections[name].view(np.uint16))
+    def weights(name, matrix):
+        units = converted.read(f"{name}.tiles").reshape(matrix.blocks, matrix.groups, -1)
+        return matrix.format.unpack(units) * found[f"{name}.scale"][:, None]
 
-    def matrix(name, shape, scales):
-        tiles = sections[f"{name}.tiles"].reshape(shape.blocks, shape.groups, TILE_BYTES)
-        weights, sub_scales = unpack_tiles(tiles)
-        values = weights * (sub_scales * scales[:, None]).repeat(GROUP, axis=1)
-        return values[: shape.outputs, : shape.inputs]
-
-    def unpad(values, heads, paired):
-        order = np.arange(graph.head_size)
-        order = np.concatenate([order[0::2], order[1::2]]) if paired else order
-        return values[(device.head_width * np.arange(heads)[:, None] + order).ravel()]
-
-    found = {"embed": from_bf16(converted.embed)}
-    found |= {name: floats(name) for name in sections if not name.endswith(("tiles", "vectors"))}
-    if graph.learned_positions:
-        found["positions"] = found["positions"].reshape(graph.max_positions, -1)
-    found["head.weight"] = matrix("head", device.head, found["head.scale"])
+    found["head.weight"] = weights("head", device.head)
     for index, layer in enumerate(graph.layers):
-        prefix, paired = f"layers.{index}.", layer.rope is not None
-        ends = np.cumsum(list(device.layer_vectors.values()))
-        parts = dict(
-            zip(device.layer_vectors, np.split(floats(prefix + "vectors"), ends[:-1]), strict=True)
-        )
-        for name, shape in device.matrices.items():
-            parts[f"{name}.weight"] = matrix(prefix + name, shape, parts[f"{name}.scale"])
-        for kind in ("weight", "bias"):
-            if f"kv.{kind}" in parts:
-                k, v = np.split(parts[f"kv.{kind}"], 2)
-                parts[f"k.{kind}"] = unpad(k, graph.kv_heads, paired)
-                parts[f"v.{kind}"] = unpad(v, graph.kv_heads, False)
-                parts[f"q.{kind}"] = unpad(parts[f"q.{kind}"], graph.heads, paired)
-        parts["o.weight"] = unpad(parts["o.weight"].T, graph.heads, False).T
-        for name in ("q_norm.gain", "k_norm.gain") if graph.qk_norm else ():
-            parts[name] = unpad(parts[name], 1, paired)
-        found |= {prefix + name: values for name, values in parts.items()}
+        prefix = f"layers.{index}."
+        linears = {name: it for block in layer for name, it in graph.linears(block).items()}
+        for joined, matrix in device.layers[index].matrices.items():
+            left = {"weight": weights(prefix + joined, matrix)}
+            left |= {"bias": found[f"{prefix}{joined}.bias"]} if matrix.has_bias else {}
+            for name in matrix.linears:
+                for kind in left:
+                    own, left[kind] = unarranged(left[kind], linears[name].outputs)
+                    own = unarranged(own.T, linears[name].inputs)[0].T if kind == "weight" else own
+                    found[f"{prefix}{name}.{kind}"] = own
+        for name, axis in (it for block in layer for it in block.vectors().items()):
+            found[prefix + name] = unarranged(found[prefix + name], axis)[0]
 
-    biases = {name.split(".")[-2] for name in found if name.endswith(".bias")}
-    plain = replace(graph, norm="rms", biases=tuple(biases))
+    def with_biases(index, block):
+        names = [it for it in graph.linears(block) if f"layers.{index}.{it}.bias" in found]
+        return replace(block, biases=tuple(names))
+
+    layers = tuple(
+        tuple(with_biases(i, it) for it in layer) for i, layer in enumerate(graph.layers)
+    )
+    plain = replace(graph, layers=layers, norm="rms", head_bias=device.head.has_bias)
     tensors = Tensors()
     for name, shape in plain.tensor_shapes.items():
-        folded = name.endswith(("attn_norm.gain", "ffn_norm.gain", "final_norm.gain"))
-        values = np.ones(shape, np.float32) if folded and not device.pre_norm_gains else found[name]
+        values = (
+            found.get(name, np.ones(shape, np.float32)) if name.endswith("gain") else found[name]
+        )
         tensors[name] = values[tuple(map(slice, shape))]
     return FloatModel(plain, tensors)

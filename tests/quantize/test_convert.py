@@ -21,7 +21,7 @@ from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
 from twinmac.quantize import convert as conversion
 from twinmac.quantize.convert import convert
-from twinmac.quantize.workspace import Workspace
+from twinmac.quantize.journal import Journal
 
 TOKENS = np.random.default_rng(0).integers(0, 300, (2, 100))
 
@@ -75,7 +75,7 @@ def altered(checkpoint, tensor, change):
 
 
 def fill_disk_at(monkeypatch, record):
-    save = Workspace.save
+    save = Journal.save
 
     def failing(self, name, **arrays):
         if name == record:
@@ -83,7 +83,7 @@ def fill_disk_at(monkeypatch, record):
             raise OSError(errno.ENOSPC, "No space left on device")
         save(self, name, **arrays)
 
-    monkeypatch.setattr(Workspace, "save", failing)
+    monkeypatch.setattr(Journal, "save", failing)
 
 
 def count_calls(monkeypatch, name):
@@ -111,7 +111,7 @@ def test_a_calibration_text_makes_the_model_better_on_its_like(tmp_path, checkpo
     tokens = [Text(checkpoint.text).encode(digits[:100])]
     tuned, default = (divergence(checkpoint, it, tokens) for it in (tmp_path / "model", whole))
     assert tuned < 0.5 * default
-    sources = [ConvertedModel.open(it).source for it in (tmp_path / "model", whole)]
+    sources = [ConvertedModel.open(it).origin for it in (tmp_path / "model", whole)]
     assert sources[0].fingerprint == checkpoint.fingerprint
     assert sources[0].settings != sources[1].settings
 

@@ -76,10 +76,14 @@ def test_a_huge_k_bias_is_shared_with_q_or_without_rope_dropped(tmp_path, family
 def test_the_busiest_ffn_channels_come_first(tmp_path):
     layer = first_layer(models(tmp_path, "llama")[1])
     layer.balance(pre_norm_gains=False)
-    assert (np.diff(layer.hessians["down",].diagonal()) <= 0).all()
+    assert (np.diff(layer.hessians["ffn", "inner"].diagonal()) <= 0).all()
 
 
 def test_layer_norms_with_post_norms_are_refused(tmp_path):
     original, _ = models(tmp_path, "gpt2")
     with pytest.raises(TwinmacError, match="post-norms"):
-        Rotated(replace(original.graph, post_norms=True), original.weights, np.empty((72, 0)))
+        Rotated(
+            original.graph.with_blocks(lambda block: replace(block, post_norm=True)),
+            original.weights,
+            np.empty((72, 0)),
+        )

@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from scipy.special import rel_entr, softmax
 
 import twinmac
+from tests.random_checkpoint import write_checkpoint
+from twinmac.models.checkpoint import open_checkpoint
+from twinmac.models.converted import ConvertedModel
 from twinmac.spec.config import Clocks, DdrProfile, GemmConfig, GemvConfig, Hardware, MemoryConfig
 from twinmac.spec.hardware_file import load_hardware
 
@@ -20,6 +24,26 @@ def test_a_version_1_model_still_follows_its_float_checkpoint():
     exact = softmax(np.load(HERE / "model-v1-float-logits.npy").astype(np.float32), axis=1)
     assert rel_entr(exact, ours).sum(axis=1).mean() < 0.1
     assert rel_entr(exact, ours[::-1]).sum(axis=1).mean() > 0.5
+
+
+CHECKPOINTS = {
+    "gemma3": {"hidden_size": 48},
+    "gpt2": {"hidden_size": 48, "max_position_embeddings": 64},
+    "llama": {"mlp_bias": True, "residual_outliers": 1000},
+}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("family", CHECKPOINTS)
+def test_a_model_gives_the_bits_of_its_release_and_knows_its_checkpoint(tmp_path, family, version):
+    """Rows 0, 25 and 39 of the emulator's logits for the tokens 10 to 49."""
+    path = HERE / f"model-v{version}-{family}.twinmac"
+    expected = np.load(HERE / f"model-v{version}-emulator-logits.npz")[family]
+    np.testing.assert_array_equal(twinmac.load(path).logits(range(10, 50))[[0, 25, 39]], expected)
+    for seed in (0, 1):
+        options = CHECKPOINTS[family] | {"intermediate_size": 32, "seed": seed}
+        checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, **options))
+        assert ConvertedModel.open(path).was_made_from(checkpoint) == (seed == 0)
 
 
 def test_a_hardware_file_with_every_key_of_version_0_1_still_means_the_same():

@@ -13,8 +13,8 @@ from twinmac.devices.emulator import Emulator
 from twinmac.export.npu import write_npu
 from twinmac.spec.config import PRESETS
 from twinmac.spec.isa import MatmulFlags, Opcode
-from twinmac.spec.layout import TILE_LINES
 from twinmac.spec.numbers import to_bf16
+from twinmac.spec.weights import INT4
 
 TINY = PRESETS["tiny"]
 SOURCE, TARGET = 0, 1
@@ -26,7 +26,7 @@ def every_unit():
     emit = assembler.emit
     emit(Opcode.LOAD, segment=SOURCE, ddr_offset=0xF80, rows=1, lines=70)
     emit(Opcode.STORE, segment=TARGET, ddr_offset=0xFE0, planes=1, rows=1, row_bytes=64)
-    matmul = {"segment": SOURCE, "ddr_offset": 0x2000 - 64 * (TILE_LINES // 2)}
+    matmul = {"segment": SOURCE, "ddr_offset": 0x2000 - 64 * (INT4.lines // 2)}
     matmul |= {"flags": MatmulFlags.w_scale, "blocks": 1, "groups": 1}
     matmul |= {"src_pitch": 1, "dest_pitch": 4, "w_scale_reg": 130}
     emit(Opcode.GEMM, rows=2, dest_reg=200, **matmul)
@@ -34,7 +34,7 @@ def every_unit():
     emit(Opcode.CVO_EXP, tokens=1, heads=1, length=40, src_reg=136, dest_reg=212)
     emit(Opcode.STORE, segment=TARGET, src_reg=200, planes=1, rows=1, row_bytes=15 * 32 - 3)
     noise = to_bf16(np.random.default_rng(0).normal(size=(2, 6144))).view(np.uint8)
-    return Case(assembler.finish(), [], {SOURCE: noise[0]}, {TARGET: noise[1]})
+    return Case(assembler.routine().program, [], {SOURCE: noise[0]}, {TARGET: noise[1]})
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from tests import bad_ddr
 from tests.random_programs import assert_same, random_case
 from twinmac.devices.emulator import Emulator
 from twinmac.devices.simulator import Conditions, Simulator
@@ -114,19 +115,21 @@ def test_a_bad_instruction_is_named(device, name):
 
 
 def test_a_read_error_names_the_instruction_whose_data_it_was(rtl):
-    rtl.harness.fail("read", after_bursts=1 + 2)  # the program, then the first LOAD's two bursts
+    bad_ddr.fail(
+        rtl.harness, "read", after_bursts=1 + 2
+    )  # the program, then the first LOAD's two bursts
     assert fault_of(rtl, load(), load(), vector()) == (Fault.AXI_READ, 1)
     assert_still_works(rtl)
 
 
 def test_a_read_error_in_the_program_names_the_first_instruction_lost(rtl):
-    rtl.harness.fail("read", after_bursts=1)
+    bad_ddr.fail(rtl.harness, "read", after_bursts=1)
     assert fault_of(rtl, *[vector()] * 7) == (Fault.AXI_READ, 4)
     assert_still_works(rtl)
 
 
 def test_a_write_error_names_the_store(rtl):
-    rtl.harness.fail("write", after_bursts=2)
+    bad_ddr.fail(rtl.harness, "write", after_bursts=2)
     assert fault_of(rtl, load(), store(wait_matrix=1), store()) == (Fault.AXI_WRITE, 2)
     assert_still_works(rtl)
 
@@ -135,7 +138,7 @@ def test_a_write_error_names_the_store(rtl):
 def test_a_silent_memory_ends_the_run_and_its_late_answers_do_no_harm(
     rtl, after_bursts, instruction
 ):
-    rtl.harness.silence(5 * WATCHDOG_CYCLES / 400e6, after_bursts)
+    bad_ddr.silence(rtl.harness, 5 * WATCHDOG_CYCLES / 400e6, after_bursts)
     program = vector(), load(lines=1024), store(wait_matrix=1, row_bytes=SEGMENT_BYTES)
     assert fault_of(rtl, *program) == (Fault.STALL, instruction)
     case = random_case(TINY, 3)

@@ -10,9 +10,9 @@ import pytest
 from twinmac.compiler.assembler import Assembler
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.spec.config import PRESETS
-from twinmac.spec.isa import HEAD_PARALLEL, MatmulFlags, Opcode, Output, VectorFlags, Weights
-from twinmac.spec.layout import PAGE_LINES, TILE_LINES, pack_tiles
+from twinmac.spec.isa import HEAD_PARALLEL, MatmulFlags, Opcode, Output, VectorFlags, WeightCode
 from twinmac.spec.numbers import from_bf16, to_bf16
+from twinmac.spec.weights import INT4, KEYS
 
 TINY = PRESETS["tiny"]
 ENGINES = pytest.mark.parametrize("engine", [Opcode.GEMM, Opcode.GEMV], ids=["gemm", "gemv"])
@@ -53,9 +53,9 @@ class Bench:
         a = self.random.integers(-128, 128, (rows, depth), np.int8)
         w = self.random.integers(-8, 8, (channels, depth), np.int8)
         groups = depth // 32
-        tiles = pack_tiles(w, np.ones((channels, groups), np.int8))
+        tiles = INT4.pack(w, np.ones((channels, groups), np.int8))
         fields = {"rows": rows, "blocks": len(tiles), "groups": groups, **self.in_ddr(tiles)}
-        fields |= {"group_stride_lines": TILE_LINES, "block_stride_lines": groups * TILE_LINES}
+        fields |= {"group_stride_lines": INT4.lines, "block_stride_lines": groups * INT4.lines}
         fields |= {"src_reg": self.in_l2(a), "src_pitch": groups, "parallel_lane": 4}
         return fields, a.astype(np.int64) @ w.T.astype(np.int64)
 
@@ -69,7 +69,7 @@ class Bench:
         self.device.attach(INPUT, np.frombuffer(bytes(self.image), np.uint8))
         self.device.allocate(OUTPUT, 1 << 16)
         self.device.write(OUTPUT, 0, np.full(1 << 16, GUARD, np.uint8))
-        self.report = self.device.run(self.assembler.finish())
+        self.report = self.device.run(self.assembler.routine().program)
         self.memory = self.device.read(OUTPUT, 0, 1 << 16)
         self.written = offset + pitch_bytes * np.arange(rows)[:, None] + np.arange(row_bytes)
         return self.memory[self.written].view(dtype)
@@ -165,14 +165,14 @@ def test_v1_gemm_and_gemv_are_busy_at_once_on_one_l2(device):
 
 
 @ENGINES
-@pytest.mark.parametrize("pages", [Weights.KEYS, Weights.VALUES], ids=["keys", "values"])
+@pytest.mark.parametrize("pages", [WeightCode.KEYS, WeightCode.VALUES], ids=["keys", "values"])
 def test_m9_v4_attention_runs_on_the_engines_and_reads_each_page_once(device, engine, pages):
     bench = Bench(device)
     queries = bench.random.integers(-128, 128, (7, 96), np.int8)
     cache = bench.random.integers(-119, 120, (2, 3, 64, 32), np.int8)
-    stored = cache if pages == Weights.KEYS else cache.swapaxes(2, 3)
+    stored = cache if pages == WeightCode.KEYS else cache.swapaxes(2, 3)
     fields = {"rows": 7, "blocks": 2, "groups": 3, "weights": pages, **bench.in_ddr(stored)}
-    fields |= {"group_stride_lines": PAGE_LINES, "block_stride_lines": 3 * PAGE_LINES}
+    fields |= {"group_stride_lines": KEYS.lines, "block_stride_lines": 3 * KEYS.lines}
     fields |= {"src_reg": bench.in_l2(queries), "src_pitch": 3, "parallel_lane": 4}
     bench.assembler.emit(engine, output=Output.RAW, dest_reg=DEST, dest_pitch=32, **fields)
     expected = queries.astype(np.int64) @ cache.swapaxes(1, 2).reshape(128, 96).T.astype(np.int64)
@@ -197,8 +197,8 @@ def test_a_ragged_result_leaves_the_guard_bytes_round_it(device, engine):
     a = np.pad(bench.random.integers(-128, 128, (3, 45), np.int8), ((0, 0), (0, 19)))
     w = bench.random.integers(-8, 8, (70, 45), np.int8)
     fields = {"rows": 3, "blocks": 2, "groups": 2, "src_reg": bench.in_l2(a), "src_pitch": 2}
-    fields |= bench.in_ddr(pack_tiles(w, np.ones((70, 2), np.int8)))
-    fields |= {"group_stride_lines": TILE_LINES, "block_stride_lines": 2 * TILE_LINES}
+    fields |= bench.in_ddr(INT4.pack(w, np.ones((70, 2), np.int8)))
+    fields |= {"group_stride_lines": INT4.lines, "block_stride_lines": 2 * INT4.lines}
     fields |= {"dest_reg": DEST, "dest_pitch": 32, "parallel_lane": 4}
     bench.assembler.emit(engine, output=Output.RAW, **fields)
     # The first row straddles a 4 KiB boundary, which the harness lets no burst cross.

@@ -7,23 +7,23 @@ import pytest
 
 from tests.random_checkpoint import FAMILIES, write_checkpoint
 from twinmac.compiler.model import CompiledModel
-from twinmac.devices.emulator import Emulator
+from twinmac.devices.backends import ModelledDevice
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
+from twinmac.perf.usage import Usage
 from twinmac.quantize.convert import convert
-from twinmac.runtime.decoder import DeviceDecoder
+from twinmac.runtime.runner import DeviceRunner
 from twinmac.runtime.session import Session
-from twinmac.runtime.usage import Usage
 from twinmac.spec.config import PRESETS
 
 CONTEXT = 128
 NEW_TOKENS = 3
 
 
-def logits_of(decoder, prompt_tokens):
+def logits_of(runner, prompt_tokens):
     tokens = np.random.default_rng(0).integers(0, 300, prompt_tokens + NEW_TOKENS).tolist()
-    session = Session(decoder, CONTEXT)
+    session = Session(runner, CONTEXT)
     ends = range(prompt_tokens, len(tokens) + 1)
     return [session.last_logits(tokens[:end], Usage()) for end in ends]
 
@@ -39,12 +39,12 @@ def test_a_small_model_agrees_with_the_emulator(tmp_path, family, preset, prompt
     conditions = Conditions(seed=4, stalls=0.3, state_noise=True, ddr_noise=True)
     with closing(Simulator(hardware, conditions)) as device:
         rtl, clean, noisy = (
-            DeviceDecoder(model, compiled, each)
-            for each in (device, Emulator(hardware), Emulator(hardware))
+            DeviceRunner(model, compiled, each)
+            for each in (device, ModelledDevice(hardware), ModelledDevice(hardware))
         )
-        noisy.write_kv_cache(rtl.read_kv_cache())
+        noisy.write_state(rtl.read_state())
         logits = logits_of(rtl, prompt_tokens)
         np.testing.assert_array_equal(logits, logits_of(clean, prompt_tokens))
         np.testing.assert_array_equal(logits, logits_of(noisy, prompt_tokens))
-        np.testing.assert_array_equal(rtl.read_kv_cache(), noisy.read_kv_cache())
+        np.testing.assert_equal(rtl.read_state(), noisy.read_state())
     assert np.std(logits) > 0.1

@@ -1,4 +1,4 @@
-"""The whole NPU against the emulator, with noise in memory and stalls on every AXI channel."""
+"""The whole NPU against the specification, with noise in memory and stalls on every AXI channel."""
 
 from contextlib import closing
 
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.random_programs import assert_same, random_case
-from twinmac.devices.emulator import Emulator
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.spec.config import PRESETS, Clocks, GemmConfig, GemvConfig, Hardware, MemoryConfig
+from twinmac.spec.interpreter import Interpreter
 from twinmac.spec.isa import VECTOR_OPS, Opcode
 
 TINY = PRESETS["tiny"]
@@ -19,14 +19,13 @@ def rough(hardware, seed=0, stalls=0.3):
 
 
 def agree(device, seeds, **options):
-    emulator = Emulator(device.hardware)
     for seed in seeds:
         case = random_case(device.hardware, seed, **options)
-        assert_same(case.run(device), case.run(emulator))
+        assert_same(case.run(device), case.run(Interpreter(device.hardware)))
 
 
 @pytest.mark.parametrize("stalls", [0, 0.3, 0.8])
-def test_random_programs_leave_the_emulators_bits(stalls):
+def test_random_programs_leave_the_specified_bits(stalls):
     first = int(stalls * 100)
     with rough(TINY, first, stalls) as device:
         agree(device, range(first, first + 12))
@@ -37,17 +36,17 @@ def test_random_programs_leave_the_emulators_bits(stalls):
     [[Opcode.LOAD, Opcode.STORE], [Opcode.GEMM], [Opcode.GEMV], list(VECTOR_OPS)],
     ids=["dma", "gemm", "gemv", "sfu"],
 )
-def test_each_unit_leaves_the_emulators_bits(opcodes):
+def test_each_unit_leaves_the_specified_bits(opcodes):
     with rough(TINY) as device:
         agree(device, range(200, 206), opcodes=opcodes, steps=24)
 
 
-def test_the_kv260_size_leaves_the_emulators_bits():
+def test_the_kv260_size_leaves_the_specified_bits():
     with rough(PRESETS["kv260"]) as device:
         agree(device, range(300, 308))
 
 
-def test_m8_two_arrays_three_cores_and_two_ports_leave_the_emulators_bits():
+def test_m8_two_arrays_three_cores_and_two_ports_leave_the_specified_bits():
     hardware = Hardware(GemmConfig(16, 8, 4, 2), GemvConfig(3, 16), MemoryConfig(512, 64, 2))
     with rough(hardware) as device:
         agree(device, range(500, 508))

@@ -10,9 +10,10 @@ from tests.fractions_bf16 import rescale, rn, value
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.spec.config import PRESETS
 from twinmac.spec.isa import BLOCK_WORDS, MatmulFlags, Opcode, Output, VectorFlags, encode
-from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, TILE_LINES, WORD_BYTES, pack_tiles
+from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES
 from twinmac.spec.numbers import BF16_ONE, to_bf16
 from twinmac.spec.program import Program
+from twinmac.spec.weights import INT4
 
 TINY = PRESETS["tiny"]
 ROWS, BLOCKS = 3, 11
@@ -58,10 +59,10 @@ def run(device, engine, *following, output=Output.BF16, **fields):
     ).items():
         l2[reg:].reshape(-1)[: table.nbytes] = table.view(np.uint8).ravel()
     device.attach(0, l2.ravel())
-    device.attach(1, pack_tiles(W.astype(np.int8), SUB_SCALES.astype(np.int8)).ravel())
+    device.attach(1, INT4.pack(W.astype(np.int8), SUB_SCALES.astype(np.int8)).ravel())
     device.allocate(2, l2.size)
     usual = {"segment": 1, "rows": ROWS, "blocks": BLOCKS, "groups": 1, "parallel_lane": 4}
-    usual |= {"block_stride_lines": TILE_LINES, "src_pitch": 1, "output": output, **PLACES}
+    usual |= {"block_stride_lines": INT4.lines, "src_pitch": 1, "output": output, **PLACES}
     usual |= {"dest_pitch": BLOCKS * BLOCK_WORDS[output], "wait_matrix": 1}
     waits = {"wait_matrix": 2, "wait_vector": len(following)}
     code = [

@@ -9,8 +9,8 @@ from tests.random_checkpoint import write_checkpoint
 from twinmac import TwinmacError
 from twinmac.runtime.chat import Conversation
 from twinmac.runtime.generation import Generation
+from twinmac.runtime.guessing import CheckingCost
 from twinmac.runtime.sampling import Sampler
-from twinmac.runtime.speculation import CheckingCost
 
 TOKENS = np.random.default_rng(1).integers(3, 260, 300).tolist()
 
@@ -123,7 +123,7 @@ def test_an_interrupted_pass_leaves_no_stale_cache(model, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model.device_decoder, "read_logits", interrupt)
+        patch.setattr(model.device_runner, "read_logits", interrupt)
         (other := model.generate(TOKENS[100:140], 6)).finish()
     assert model.generate(TOKENS[:40], 6).finish().token_ids == expected
     assert other.finish().token_ids == model.generate(TOKENS[100:140], 6).finish().token_ids

@@ -1,4 +1,4 @@
-from twinmac.runtime.speculation import Guesser
+from twinmac.runtime.guessing import Guesser
 
 
 def cheap(position, guesses):

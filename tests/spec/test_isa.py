@@ -3,6 +3,7 @@ from itertools import pairwise
 import pytest
 
 from twinmac.spec import isa
+from twinmac.spec.instruction import DYNAMIC_OFFSET_BYTES, INSTRUCTION_BYTES
 from twinmac.spec.isa import Opcode
 
 each_format = pytest.mark.parametrize(
@@ -19,7 +20,7 @@ def test_fields_are_aligned_and_do_not_overlap(form):
     spans = [(offset, offset + field.size_bytes) for field, offset in form.offsets.items()]
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))
     assert all(start % (end - start) == 0 for start, end in spans)
-    assert spans[-1][1] <= isa.INSTRUCTION_BYTES
+    assert spans[-1][1] <= INSTRUCTION_BYTES
 
 
 @each_format
@@ -32,7 +33,7 @@ def test_valid_values_fit_their_fields(form):
 @each_format
 def test_each_dynamic_field_is_the_word_that_its_argument_is_added_to(form):
     places = [(form.offsets[field], field.size_bytes) for field in form.dynamic]
-    assert places == [(isa.DYNAMIC_OFFSET_BYTES + 4 * i, 4) for i in range(len(places))]
+    assert places == [(DYNAMIC_OFFSET_BYTES + 4 * i, 4) for i in range(len(places))]
 
 
 def test_an_instruction_is_little_endian_with_zeros_elsewhere():

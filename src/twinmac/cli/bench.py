@@ -53,11 +53,11 @@ def bench(
     Example: twinmac bench HuggingFaceTB/SmolLM2-135M-Instruct --backend rtl --decode-only
     """
     from twinmac.host.outputs import writing_file, writing_folder
-    from twinmac.runtime import bench
+    from twinmac.measure import bench
+    from twinmac.perf.plots import plot_roofline, plot_timeline, require_matplotlib
+    from twinmac.perf.roofline import phase_figures
+    from twinmac.perf.timeline import TRACE_SIGNATURE, write_trace
     from twinmac.runtime.model import Model
-    from twinmac.runtime.plots import plot_roofline, plot_timeline, require_matplotlib
-    from twinmac.runtime.roofline import phase_figures
-    from twinmac.runtime.timeline import TRACE_SIGNATURE, write_trace
 
     # A run on the RTL takes minutes, so whatever can be refused is refused before it.
     if backend == "board" and (trace or plot):
@@ -73,7 +73,7 @@ def bench(
 
         with Model(model, backend, hardware, context) as loaded:
             prefill, decode = bench.measure_phases(loaded, prompt_tokens, new_tokens, decode_only)
-            figures = phase_figures(loaded.source.graph, loaded.hardware, prefill, decode)
+            figures = phase_figures(loaded.compiled.graph, loaded.hardware, prefill, decode)
             if speculation or (speculation is None and backend != "rtl"):
                 figures["speculation"] = {
                     kind: bench.compare_speculation(loaded, prompt, new_tokens)

@@ -36,8 +36,8 @@ def selftest(
 
     Example: twinmac selftest --backend rtl
     """
-    from twinmac.devices.selftest import selftest
-    from twinmac.runtime.backends import CYCLES_SOURCES, open_device
+    from twinmac.devices.backends import CYCLES_SOURCES, open_device
+    from twinmac.measure.selftest import selftest
     from twinmac.spec.hardware_file import load_hardware
 
     with closing(open_device(backend, load_hardware(hardware))) as device:

@@ -52,7 +52,7 @@ def evaluate(
     """
     text = read_file(text_file)
 
-    from twinmac.runtime.evaluate import evaluate
+    from twinmac.measure.evaluate import evaluate
     from twinmac.runtime.model import Model
     from twinmac.runtime.source import ModelSource
 

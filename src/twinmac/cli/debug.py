@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from twinmac.cli import options
+from twinmac.errors import require_range
 
 
 def verify(
@@ -20,12 +21,12 @@ def verify(
 
     Example: twinmac verify HuggingFaceTB/SmolLM2-135M-Instruct --new-tokens 2
     """
+    from twinmac.measure.lockstep import run_in_lock_step
     from twinmac.runtime.model import Model
-    from twinmac.runtime.verify import verify
 
     with Model(model, backend, hardware, context) as loaded:
         prompt_ids = loaded.encode(prompt, raw=raw)
-        usage = verify(loaded, prompt_ids, new_tokens)
+        usage = run_in_lock_step(loaded, prompt_ids, new_tokens)
     print(
         f"Identical: {backend} and the emulator leave the same logits and KV cache after a prompt "
         f"of {len(prompt_ids):,} tokens and each of {new_tokens:,} new ones "
@@ -47,15 +48,19 @@ def disasm(
 
     Example: twinmac disasm HuggingFaceTB/SmolLM2-135M-Instruct --tokens 128 | less -S
     """
+    from twinmac.compiler.batches import Batch
     from twinmac.compiler.disasm import disassemble
+    from twinmac.models.rows import text_rows
     from twinmac.runtime.source import compile_shape
 
     compiled = compile_shape(model, hardware, context)
-    routine = compiled.program("gemv" if tokens == 1 else "gemm", tokens, position, logits)
-    print(f"; {len(routine.program):,} instructions for hardware {compiled.hardware.hash:08x}")
-    for segment in compiled.segments:
+    require_range("tokens", tokens, 1, compiled.context)
+    rows = text_rows([0] * tokens, position, logits)
+    program, arguments = compiled.prepare(Batch("gemv" if tokens == 1 else "gemm", rows))
+    print(f"; {len(program):,} instructions for hardware {compiled.hardware.hash:08x}")
+    for segment in compiled.ddr.segments:
         print(f"; segment {segment.number}: {segment.name}, {segment.size_bytes:,} bytes")
-    for number, value in enumerate(routine.arguments(position, tokens), 1):
+    for number, value in enumerate(arguments, 1):
         print(f"; r{number} = {value}")
-    for line in disassemble(routine.program, routine.labels):
+    for line in disassemble(program):
         print(line)

@@ -8,14 +8,14 @@ import typer
 
 from twinmac.cli.options import AsJson
 from twinmac.cli.output import print_json, print_table
-from twinmac.cli.verilog import Block, write_block
+from twinmac.cli.verilog import BlockName, write_block
 from twinmac.errors import TwinmacError
 
 if TYPE_CHECKING:
-    from twinmac.export.synth import Report, Usage
+    from twinmac.export.synth import Resources, Synthesis
 
 _COLUMNS = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram36": "BRAM36", "uram": "URAM"}
-_BLOCKS = [block.value for block in Block]
+_BLOCKS = [block.value for block in BlockName]
 _LISTED = 8
 _LEAST_SHARE = 0.02
 """A unit inside another is shown if it has this much of any resource of the whole block."""
@@ -53,7 +53,7 @@ def synth(
     with progress("Synthesising"), TemporaryDirectory() as scratch:
         folder = Path(scratch if block in _BLOCKS else block)
         if block in _BLOCKS:
-            write_block(Block(block), {"hardware": hardware} if hardware else {}, folder, "")
+            write_block(BlockName(block), {"hardware": hardware} if hardware else {}, folder, "")
         report = synthesise(folder)
     if as_json:
         print_json(report.as_json())
@@ -62,14 +62,14 @@ def synth(
         _print_timing(report)
 
 
-def _print_usage(report: "Report") -> None:
+def _print_usage(report: "Synthesis") -> None:
     from twinmac.export.synth import LIMITS, XCK26
 
-    def row(name: str, usage: "Usage") -> list[str]:
+    def row(name: str, usage: "Resources") -> list[str]:
         used = ((getattr(usage, resource), XCK26[resource]) for resource in _COLUMNS)
         return [name, *(f"{n:,g} {n / whole:6.1%}" if n else "" for n, whole in used)]
 
-    def matters(usage: "Usage") -> bool:
+    def matters(usage: "Resources") -> bool:
         return any(getattr(usage, r) > _LEAST_SHARE * getattr(report.total, r) for r in _COLUMNS)
 
     units = [
@@ -84,7 +84,7 @@ def _print_usage(report: "Report") -> None:
     print(f"It does not fit the XCK26: too many {over}." if over else "It fits the XCK26.")
 
 
-def _print_timing(report: "Report") -> None:
+def _print_timing(report: "Synthesis") -> None:
     from twinmac.export.synth import HIGH_FAN_OUT, MAX_LOGIC_LEVELS
 
     print(

@@ -11,7 +11,7 @@ import typer
 from twinmac.errors import TwinmacError
 
 
-class Block(str, enum.Enum):
+class BlockName(str, enum.Enum):
     DUAL_MAC = "dual-mac"
     SCALER = "scaler"
     GEMM = "gemm"
@@ -45,7 +45,7 @@ Number = int | None
 
 def verilog(
     context: typer.Context,
-    block: Annotated[Block, typer.Argument(help="The block to write.", show_default=False)],
+    block: Annotated[BlockName, typer.Argument(help="The block to write.", show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")],
     name: Annotated[str, typer.Option(help="Put before the name of every module.")] = "",
     weight_bits: Annotated[Number, _option(_MAC, "Width of each weight (4).")] = None,
@@ -89,7 +89,7 @@ def verilog(
     print(f"{summary}\nWritten to {output}; `make` in its tb/ runs the testbench.", file=sys.stderr)
 
 
-def write_block(block: Block, options: dict[str, Any], folder: Path, name: str) -> str:
+def write_block(block: BlockName, options: dict[str, Any], folder: Path, name: str) -> str:
     from twinmac.export.bundles.dual_mac import write_dual_mac
     from twinmac.export.bundles.engine import write_engine
     from twinmac.export.bundles.npu import write_npu_bundle
@@ -103,28 +103,28 @@ def write_block(block: Block, options: dict[str, Any], folder: Path, name: str) 
         return {f.name: options[f.name] for f in fields(config) if f.name in options}
 
     known = {
-        Block.DUAL_MAC: [*given(DualMacConfig)],
-        Block.SCALER: [*given(ScalerConfig)],
-        Block.GEMM: [*given(GemmConfig), "hardware", "post_process"],
-        Block.GEMV: [*given(GemvConfig), "hardware", "post_process"],
-        Block.NPU: [*given(GemmConfig), *given(GemvConfig), "hardware"],
+        BlockName.DUAL_MAC: [*given(DualMacConfig)],
+        BlockName.SCALER: [*given(ScalerConfig)],
+        BlockName.GEMM: [*given(GemmConfig), "hardware", "post_process"],
+        BlockName.GEMV: [*given(GemvConfig), "hardware", "post_process"],
+        BlockName.NPU: [*given(GemmConfig), *given(GemvConfig), "hardware"],
     }[block]
     if foreign := sorted(options.keys() - known):
         raise TwinmacError(f"--{foreign[0].replace('_', '-')} is no parameter of {block.value}")
 
-    if block is Block.DUAL_MAC:
+    if block is BlockName.DUAL_MAC:
         return write_dual_mac(DualMacConfig(**options), folder, name)
-    if block is Block.SCALER:
+    if block is BlockName.SCALER:
         if options.get("live") and options.keys() & {"s", "r"}:
             raise TwinmacError("--live makes the scales ports: leave out --s and --r")
         return write_scaler(ScalerConfig(**options), folder, name)
 
     base = load_hardware(options.get("hardware", "kv260"))
-    if block is Block.NPU and "width" in options:
+    if block is BlockName.NPU and "width" in options:
         require_npu_width(options["width"])
     options.setdefault("cascade", min(base.gemm.cascade, options.get("height", base.gemm.height)))
     gemm, gemv = replace(base.gemm, **given(GemmConfig)), replace(base.gemv, **given(GemvConfig))
-    if block is Block.NPU:
+    if block is BlockName.NPU:
         return write_npu_bundle(replace(base, gemm=gemm, gemv=gemv), folder, name)
-    config = gemm if block is Block.GEMM else gemv
+    config = gemm if block is BlockName.GEMM else gemv
     return write_engine(config, folder, name, "post_process" in options, base.clocks.core_mhz)

@@ -1,4 +1,4 @@
-"""Turn a sequence of instructions into a verified program, with every wait filled in."""
+"""Turn a sequence of instructions into a checked program, with every wait filled in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,26 +6,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinmac.compiler.expression import Expression, Runs, Term, Value, evaluate
-from twinmac.compiler.footprints import WAIT_FIELDS, Extents, footprints, required_waits
+from twinmac.compiler.checks import check_instructions, check_order, check_segments
+from twinmac.compiler.expression import Expression, Run, Runs, Term, Value, evaluate
+from twinmac.compiler.footprints import Extents, Footprints, required_waits
 from twinmac.compiler.schedule import interleave
-from twinmac.compiler.table import decode
-from twinmac.compiler.verify import check_instructions, check_order, check_segments
 from twinmac.errors import TwinmacError
-from twinmac.spec import isa
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import ARGUMENTS, FORMATS, INSTRUCTION_BYTES, Opcode
-from twinmac.spec.program import Program
+from twinmac.spec.instruction import ARGUMENTS, WAITS
+from twinmac.spec.isa import ALL_FORMATS, FORMATS, Opcode
+from twinmac.spec.program import Label, Program
+from twinmac.spec.table import COLUMNS, ROW, Table, Template, cells, encode
 
 
-class Label(NamedTuple):
-    """What an instruction is for."""
+class Address(NamedTuple):
+    segment: int
+    offset: int
 
-    step: str
-    layer: int | None = None
 
-    def __str__(self) -> str:
-        return self.step if self.layer is None else f"layer {self.layer} {self.step}"
+class Strand(NamedTuple):
+    """Instructions of different `number`s are interleaved for speed, where that keeps the result.
+
+    Where two could start at once, the SFU takes the higher `rank` and other units the lower.
+    """
+
+    number: int = 0
+    rank: int = 0
+
+
+class Instruction(NamedTuple):
+    operation: int
+    """Its opcode and fields, by their number in the assembler. Layers share them."""
+    symbol: str | None
+    """What in DDR `ddr_offset` counts from. `{layer}` in it stands for the label's layer."""
+    label: Label
+    strand: Strand
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,23 +47,23 @@ class Routine:
     """A program, and the way to run it for any of `runs`."""
 
     program: Program
-    labels: tuple[Label, ...] = field(repr=False)
     runs: Runs
     terms: tuple[Term, ...] = field(repr=False)
 
-    def arguments(self, position: int = 0, tokens: int = 1) -> list[int]:
-        """Registers 1, 2, … for `tokens` tokens from `position` on."""
-        if (position, tokens) not in self.runs:
+    def arguments(self, position: int = 0, tokens: int = 1, **others: int) -> list[int]:
+        """Registers 1, 2, … for a `Run`, by default the next tokens of a plain text."""
+        run = Run.at(position, tokens)._replace(**others)
+        if run not in self.runs:
             raise TwinmacError(f"this program cannot run {tokens} tokens at position {position}")
-        return [int(value) % 2**32 for value in evaluate(self.terms, position, tokens)]
+        return [int(value) % 2**32 for value in evaluate(self.terms, run)]
 
 
 class Assembler:
     """Collects instructions in the order that defines their result.
 
     A dynamic field may be an `Expression`; `runs` then says which runs the program must serve.
-    DDR bounds are checked if `segment_bytes` gives the segments' sizes. Instructions emitted under
-    different values of `strand` are interleaved for speed, wherever that keeps the result.
+    DDR bounds are checked if `segment_bytes` gives the segments' sizes. `symbols` names places in
+    DDR, and `strand` is that of the instructions to come.
     """
 
     def __init__(
@@ -57,26 +71,26 @@ class Assembler:
         hardware: Hardware,
         runs: Runs | None = None,
         segment_bytes: Mapping[int, int] | None = None,
+        symbols: Mapping[str, Address] | None = None,
     ) -> None:
         self.hardware = hardware
         self.runs = runs or Runs()
         self.segment_bytes = segment_bytes
-        self.strand = 0
-        self._code = bytearray()
-        self._strands: list[int] = []
-        self._labels: list[Label] = []
+        self.symbols = symbols or {}
+        self.strand = Strand()
+        self.instructions: list[Instruction] = []
+        self._operations: list[dict[str, int]] = []
         self._registers: dict[Term, int] = {}
 
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def emit(self, opcode: Opcode, *, label: Label | str = "", **fields: Value) -> None:
+    def emit(
+        self, opcode: Opcode, *, label: Label | str = "", symbol: str | None = None, **fields: Value
+    ) -> None:
         """Append an instruction. Fields left out are 0, and waits are raised to what it needs."""
-        layout = FORMATS[opcode]
-        dynamic = [field.name for field in layout.dynamic]
-        values: dict[str, int] = {}
+        form = FORMATS[opcode]
+        dynamic = [field.name for field in form.dynamic]
+        values = {"format": ALL_FORMATS.index(form), "unit": form.unit, "opcode": opcode}
         for name, value in fields.items():
-            size_bytes = layout.dtype[name].itemsize if name in (layout.dtype.fields or ()) else 0
+            size_bytes = form.dtype[name].itemsize if name in (form.dtype.fields or ()) else 0
             if isinstance(value, Expression) and name in dynamic:
                 values[name] = value.constant % 2**32
                 values[f"argument_{dynamic.index(name)}"] = self._register(value.term)
@@ -84,62 +98,63 @@ class Assembler:
                 values[name] = int(value)
             else:
                 cause = f"has no field {name} that holds {value}"
-                raise TwinmacError(f"instruction {len(self)} ({opcode.name}) {cause}")
-        self._code += isa.encode(opcode, **values)
-        self._labels.append(Label(label) if isinstance(label, str) else label)
-        self._strands.append(self.strand)
+                raise TwinmacError(f"instruction {len(self.instructions)} ({opcode.name}) {cause}")
+        label = Label(label) if isinstance(label, str) else label
+        self.instructions.append(Instruction(len(self._operations), symbol, label, self.strand))
+        self._operations.append(values)
+
+    def repeat(self, instructions: list[Instruction], layer: int) -> None:
+        """Append some earlier instructions again, for another layer."""
+        labels = {label: Label(label.step, layer) for label in {it.label for it in instructions}}
+        self.instructions += [
+            Instruction(operation, symbol, labels[label], self.strand)
+            for operation, symbol, label, _ in instructions
+        ]
+
+    def routine(self) -> Routine:
+        """The program, checked for every run that it serves."""
+        hardware, terms, draft = self.hardware, tuple(self._registers), Template(self._table())
+        tables = [draft.for_run(extreme) for extreme in self.runs.extremes(terms)]
+        least, greatest = (check_instructions(table, hardware) for table in tables)
+        if self.segment_bytes is not None:
+            for corner in self.runs.corners:
+                run = draft.for_run(evaluate(terms, corner))
+                check_segments(run, Footprints(run), self.segment_bytes)
+
+        extents = Extents.between(least, greatest, draft.table)
+        order = np.arange(len(self.instructions))
+        strands = np.array([it.strand.number for it in self.instructions])
+        if strands.any():
+            typical = draft.for_run(evaluate(terms, self.runs.typical))
+            ranks = np.array([it.strand.rank for it in self.instructions])
+            order = interleave(typical, extents, strands, ranks, hardware)
+            extents = Extents(extents.start[:, order], extents.end[:, order])
+
+        static, largest = (cells(it)[order].view(ROW)[:, 0] for it in (draft.table, tables[1]))
+        waits = required_waits(extents, largest)
+        for wait, least_safe in zip(WAITS, waits.T, strict=True):
+            static[wait.name] = largest[wait.name] = np.maximum(static[wait.name], least_safe)
+        check_order(largest, waits)
+        labels = tuple(self.instructions[index].label for index in order.tolist())
+        return Routine(Program(encode(static), hardware.hash, labels), self.runs, terms)
 
     def _register(self, term: Term) -> int:
         if term not in self._registers and len(self._registers) == ARGUMENTS - 1:
             raise TwinmacError(f"the program needs more than {ARGUMENTS - 1} arguments")
         return self._registers.setdefault(term, len(self._registers) + 1)
 
-    def repeat(self, span: range, layer: int, moves: Mapping[int, tuple[int, int]]) -> None:
-        """Append the instructions `span` again for another layer.
-
-        `moves` gives a segment the segment that replaces it, and the bytes added to its offsets.
-        """
-        code = self._code[span.start * INSTRUCTION_BYTES : span.stop * INSTRUCTION_BYTES]
-        records = np.frombuffer(code, isa.LOAD.dtype)
-        segments, uses_ddr = records["segment"].copy(), records["opcode"] < min(isa.VECTOR_OPS)
-        for old, (new, shift_bytes) in moves.items():
-            moved = uses_ddr & (segments == old)
-            records["segment"][moved] = new
-            records["ddr_offset"][moved] += shift_bytes % 2**32
-        self._code += code
-        labels = self._labels[span.start : span.stop]
-        renamed = {label: Label(label.step, layer) for label in set(labels)}
-        self._labels += [renamed[label] for label in labels]
-        self._strands += [self.strand] * len(span)
-
-    def finish(self) -> Program:
-        """The verified program. One with expressions needs `routine` for its arguments."""
-        return self.routine().program
-
-    def routine(self) -> Routine:
-        """The program, verified for every run that it serves."""
-        hardware, terms = self.hardware, tuple(self._registers)
-        draft = Program(bytes(self._code), hardware.hash)
-        tables = [decode(draft, extreme) for extreme in self.runs.extremes(terms)]
-        least, greatest = (check_instructions(table, hardware) for table in tables)
-        table = tables[1]
-        if self.segment_bytes is not None:
-            for corner in self.runs.corners:
-                run = decode(draft, evaluate(terms, *corner))
-                check_segments(run, footprints(run), self.segment_bytes)
-
-        extents = Extents.between(least, greatest, table)
-        order = np.arange(len(self))
-        if any(self._strands):
-            typical = decode(draft, evaluate(terms, *self.runs.typical))
-            order = interleave(typical, extents, np.array(self._strands), hardware)
-            table, extents = table[order], Extents(extents.start[:, order], extents.end[:, order])
-
-        waits = required_waits(extents, table)
-        code = np.frombuffer(draft.code, np.uint8).reshape(-1, INSTRUCTION_BYTES)[order]
-        records = code.view(isa.LOAD.dtype)[:, 0]
-        for name, column in zip(WAIT_FIELDS, waits.T, strict=True):
-            records[name] = table[name] = np.maximum(records[name], column)
-        check_order(table, waits)
-        labels = tuple(self._labels[index] for index in order.tolist())
-        return Routine(Program(code.tobytes(), hardware.hash), labels, self.runs, terms)
+    def _table(self) -> Table:
+        """The instructions with their symbols looked up."""
+        operations = np.zeros((len(self._operations), len(COLUMNS)), np.uint32)
+        for row, values in zip(operations, self._operations, strict=True):
+            row[[COLUMNS[name] for name in values]] = list(values.values())
+        table = operations[[it.operation for it in self.instructions]].view(ROW)[:, 0]
+        found = {
+            index: self.symbols[symbol.format(layer=label.layer)]
+            for index, (_, symbol, label, _) in enumerate(self.instructions)
+            if symbol
+        }
+        segments, offsets = np.array(list(found.values()), np.uint32).reshape(-1, 2).T
+        table["segment"][list(found)] = segments
+        table["ddr_offset"][list(found)] += offsets
+        return table

@@ -1,18 +1,19 @@
 """A program as text, a line for each instruction."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from twinmac.compiler.assembler import Label
-from twinmac.spec.isa import FORMATS, INSTRUCTION_BYTES, ORDERING, Field, Opcode
+from twinmac.spec.instruction import INSTRUCTION_BYTES, WAITS, Field
+from twinmac.spec.isa import FORMATS, Opcode
 from twinmac.spec.numbers import from_bf16
 from twinmac.spec.program import Program
 
 
-def disassemble(program: Program, labels: Sequence[Label] = ()) -> Iterator[str]:
+def disassemble(program: Program) -> Iterator[str]:
     """Fields that are 0 are left out, and `r3+64` is argument register 3 plus 64."""
+    labels = program.labels
     for index in range(len(program)):
         if labels and labels[index].step and (index == 0 or labels[index] != labels[index - 1]):
             yield f"; {labels[index]}"
@@ -28,13 +29,12 @@ def describe(program: Program, index: int) -> str:
     layout = FORMATS[opcode]
     record = np.frombuffer(code, layout.dtype)[0]
     registers = {field: record[f"argument_{slot}"] for slot, field in enumerate(layout.dynamic)}
-    waits = [field for field in ORDERING if not field.name.startswith("argument")]
 
     words = []
-    for field in (*layout.modes, *layout.dynamic, *layout.static, *waits):
+    for field in (*layout.modes, *layout.dynamic, *layout.static, *WAITS):
         value = int(record[field.name])
         if registers.get(field):
-            signed = value - (value >> 31 << 32)
+            signed = value - 2**32 if value >= 2**31 else value
             words.append(f"{field.name}=r{registers[field]}" + (f"{signed:+}" if signed else ""))
         elif value:
             words.append(f"{field.name}={_format(field, value)}")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from twinmac.errors import TwinmacError
 
 Term: TypeAlias = "str | int | tuple[Callable[[Any, Any], Any], Term, Term]"
 
@@ -46,9 +48,23 @@ class Expression:
 
 Value: TypeAlias = int | Expression
 
-POSITION = Expression("position")
-"""Of the run's first token."""
-TOKENS = Expression("tokens")
+
+class Run(NamedTuple):
+    """What varies from one run of a routine to the next: its rows, and the first `Row`'s place."""
+
+    tokens: Any
+    position: Any
+    slot: Any
+    visible: Any
+    sequence: Any
+
+    @staticmethod
+    def at(position: Any, tokens: Any, sequence: Any = 0) -> Run:
+        """The next tokens of a plain text."""
+        return Run(tokens, position, position, position + 1, sequence)
+
+
+TOKENS, POSITION, SLOT, VISIBLE, SEQUENCE = map(Expression, Run._fields)
 
 
 def _term(value: Value) -> Term:
@@ -72,9 +88,9 @@ def units(value: Value, unit: int) -> Value:
     return (value + (unit - 1)) // unit
 
 
-def evaluate(terms: Sequence[Term], position: Any, tokens: Any) -> list[Any]:
+def evaluate(terms: Sequence[Term], run: Run) -> list[Any]:
     """The terms for one run, or for arrays of runs."""
-    known: dict[Term, Any] = {"position": position, "tokens": tokens}
+    known: dict[Any, Any] = run._asdict()
 
     def value(term: Term) -> Any:
         if isinstance(term, str):
@@ -89,32 +105,49 @@ def evaluate(terms: Sequence[Term], position: Any, tokens: Any) -> list[Any]:
     return [value(term) for term in terms]
 
 
+def _variables(term: Term) -> set[str]:
+    if isinstance(term, tuple):
+        return _variables(term[1]) | _variables(term[2])
+    return {term} if isinstance(term, str) else set()
+
+
 @dataclass(frozen=True)
 class Runs:
-    """The runs that one program serves: `tokens` tokens from `start` on that stay before `end`."""
+    """The runs that one program serves: `tokens` rows of any of `sequences`.
+
+    Their positions, their slots and the last slots that they see all lie from `start` to `end`.
+    """
 
     tokens: range = range(1, 2)
     start: int = 0
     end: int = 1
+    sequences: int = 1
 
-    def __contains__(self, run: tuple[int, int]) -> bool:
-        position, tokens = run
-        return tokens in self.tokens and self.start <= position <= self.end - tokens
+    def __contains__(self, run: Run) -> bool:
+        firsts = run.position, run.slot, run.visible - 1
+        is_within = self.start <= min(firsts) and max(firsts) <= self.end - run.tokens
+        return run.tokens in self.tokens and is_within and 0 <= run.sequence < self.sequences
 
     @property
-    def corners(self) -> list[tuple[int, int]]:
+    def corners(self) -> set[Run]:
         """The first and last position of the smallest and the largest batch."""
-        sizes = self.tokens[0], self.tokens[-1]
-        return sorted({(at, size) for size in sizes for at in (self.start, self.end - size)})
+        sizes, last = (self.tokens[0], self.tokens[-1]), self.sequences - 1
+        return {Run.at(at, size, last) for size in sizes for at in (self.start, self.end - size)}
 
     @property
-    def typical(self) -> tuple[int, int]:
+    def typical(self) -> Run:
         """The largest batch, halfway through its positions."""
-        return (self.start + self.end - self.tokens[-1]) // 2, self.tokens[-1]
+        return Run.at((self.start + self.end - self.tokens[-1]) // 2, self.tokens[-1])
 
     def extremes(self, terms: Sequence[Term]) -> tuple[list[int], list[int]]:
-        """The least and the greatest value of each term, found by trying every run."""
+        """The least and the greatest value of each term, found by trying every run.
+
+        To keep that quick, a term may have only one of position, slot and visible.
+        """
+        if any(len(_variables(term) - {"tokens", "sequence"}) > 1 for term in terms):
+            raise TwinmacError("an expression may use only one of POSITION, SLOT and VISIBLE")
         tokens = np.array(self.tokens, np.int32)[:, None]
         positions = np.minimum(np.arange(self.start, self.end, dtype=np.int32), self.end - tokens)
-        values = evaluate(terms, positions, tokens)
+        sequences = np.arange(self.sequences, dtype=np.int32)[:, None, None]
+        values = evaluate(terms, Run.at(positions, tokens, sequences))
         return [int(each.min()) for each in values], [int(each.max()) for each in values]

@@ -2,32 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.compiler.assembler import Assembler
-from twinmac.compiler.model import Engine, engine_opcode
-from twinmac.compiler.operations import Allocator, Emitter, Stream
-from twinmac.compiler.placement import LONGEST_SEGMENT_BYTES
+from twinmac.compiler.assembler import Address, Assembler
+from twinmac.compiler.batches import Engine, engine_opcode
+from twinmac.compiler.lower.emitter import DdrRef, Emitter, MatmulWeights
+from twinmac.compiler.memory.ddr import LONGEST_SEGMENT_BYTES
+from twinmac.compiler.memory.l2 import Allocator
 from twinmac.errors import TwinmacError
 from twinmac.spec import isa
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import Output
-from twinmac.spec.layout import (
-    BLOCK,
-    GROUP,
-    LINE_BYTES,
-    TILE_BYTES,
-    TILE_LINES,
-    WORD_BYTES,
-    ceil_div,
-    pack_tiles,
-    round_up,
-)
+from twinmac.spec.layout import BLOCK, GROUP, LINE_BYTES, WORD_BYTES, ceil_div, round_up
 from twinmac.spec.numbers import from_bf16
 from twinmac.spec.program import Program
+from twinmac.spec.weights import INT4
 
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """The segments."""
@@ -76,7 +69,7 @@ class CompiledMatmul:
         self.result_bytes = self._parts * rows * self._result_row_bytes
         self.segment_bytes = {
             ACTIVATIONS: rows * self._activation_row_bytes,
-            WEIGHTS: self._blocks * self._groups * TILE_BYTES,
+            WEIGHTS: self._blocks * self._groups * INT4.unit_bytes,
             RESULTS: self.result_bytes,
         }
         if max(self.segment_bytes.values()) > LONGEST_SEGMENT_BYTES:
@@ -91,7 +84,7 @@ class CompiledMatmul:
         rows, depth, channels = self.shape
         padded = np.zeros((rows, self._activation_row_bytes), np.int8)
         padded[:, :depth] = a
-        tiles = pack_tiles(w.T, np.ones((channels, self._groups), np.int8))
+        tiles = INT4.pack(w.T, np.ones((channels, self._groups), np.int8))
         cuts = range(self._tiling.groups, self._groups, self._tiling.groups)
         parts = {
             ACTIVATIONS: np.split(padded.view(np.uint8), [cut * GROUP for cut in cuts], axis=1),
@@ -107,7 +100,7 @@ class CompiledMatmul:
 
     def _tile(self) -> "_Tiling":
         """Half of L2 for activations, and up to half for two chunks of results."""
-        rows = min(self.shape[0], isa.max_rows(self.opcode, self.hardware))
+        rows = min(self.shape[0], self.hardware.max_rows(self.opcode))
         half_words = self.hardware.memory.l2_words // 2
         block_words = isa.BLOCK_WORDS[self.output]
         rows = min(rows, half_words // (2 * block_words))
@@ -121,28 +114,31 @@ class CompiledMatmul:
         a = l2.activations(tiling.rows, round_up(min(tiling.groups, self._groups), 2), 0)
         chunks = [l2.take(tiling.rows, tiling.blocks * block_words) for _ in range(2)]
 
-        assembler = Assembler(self.hardware, segment_bytes=self.segment_bytes)
+        symbols = {"a": Address(ACTIVATIONS, 0), "w": Address(WEIGHTS, 0), "y": Address(RESULTS, 0)}
+        new_assembler = partial(Assembler, self.hardware, None, self.segment_bytes, symbols)
+        assembler = new_assembler()
         for part, first_row in product(range(self._parts), range(0, rows, tiling.rows)):
             first_group = part * tiling.groups
             groups = min(tiling.groups, self._groups - first_group)
             row_bytes = round_up(groups * GROUP, LINE_BYTES)
             out = Emitter(assembler, self.opcode, min(tiling.rows, rows - first_row))
-            offset = rows * first_group * GROUP + first_row * row_bytes
-            out.load(ACTIVATIONS, offset, a, out.tokens, row_bytes // LINE_BYTES, row_bytes)
+            out.load_rows(DdrRef("a", rows * first_group * GROUP), first_row, row_bytes, a)
+            tiles = DdrRef("w", self._blocks * first_group * INT4.unit_bytes)
 
             for first in range(0, self._blocks, tiling.blocks):
-                if len(assembler) > isa.MAX_INSTRUCTIONS - 3:  # L2 outlasts a run.
-                    yield assembler.finish()
-                    assembler = out.assembler = Assembler(self.hardware, None, self.segment_bytes)
+                if len(assembler.instructions) > isa.MAX_INSTRUCTIONS - 3:  # L2 outlasts a run.
+                    yield assembler.routine().program
+                    assembler = out.assembler = new_assembler()
                 blocks = min(tiling.blocks, self._blocks - first)
                 chunks.reverse()
-                offset = (self._blocks * first_group + first * groups) * TILE_BYTES
-                stream = Stream(WEIGHTS, offset, blocks, groups, groups * TILE_LINES)
-                out.matmul(stream, a, chunks[0], output=self.output)
+                weights = MatmulWeights.of_matrix(tiles, INT4, groups, first, blocks)
+                out.matmul(weights, a, chunks[0], output=self.output)
                 block_bytes = block_words * WORD_BYTES
                 offset = (part * rows + first_row) * self._result_row_bytes + first * block_bytes
-                out.store(chunks[0], RESULTS, offset, blocks * block_bytes, self._result_row_bytes)
-        yield assembler.finish()
+                out.store(
+                    chunks[0], DdrRef("y", offset), blocks * block_bytes, self._result_row_bytes
+                )
+        yield assembler.routine().program
 
 
 @dataclass(frozen=True)

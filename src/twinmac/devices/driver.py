@@ -6,15 +6,19 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from twinmac.devices.device import require_segment, require_span
 from twinmac.errors import TwinmacError
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import ARGUMENTS, SEGMENTS
-from twinmac.spec.layout import BURST_BYTES, LINE_BYTES, round_up
-from twinmac.spec.program import DeviceFaultError, Fault, Program, Report
+from twinmac.spec.instruction import ARGUMENTS
+from twinmac.spec.isa import SEGMENTS
+from twinmac.spec.layout import BURST_BYTES, round_up
+from twinmac.spec.program import DeviceFaultError, Fault, Program, Report, require_arguments
 from twinmac.spec.registers import COUNTERS, MAGIC, REGISTERS, Control, Status, address
 
 BUFFER_ALIGNMENT_BYTES = 4096
 WATCHDOG_CYCLES = REGISTERS["watchdog"].initial
+RESIDENT_PROGRAMS, RESIDENT_BYTES = 32, 8 << 20
+_UNKNOWN = -1
 _DRAIN_WATCHDOG_PERIODS = 8
 _POLLS_PER_WATCHDOG_PERIOD = 64
 
@@ -83,7 +87,9 @@ class Driver:
         self._timeout_s = timeout_s
         self._watchdog_s = watchdog_cycles / (hardware.clocks.core_mhz * 1e6)
         self._segments: dict[int, Buffer] = {}
-        self._loaded: tuple[Program, Buffer] | None = None
+        self._programs: dict[Program, Buffer] = {}
+        self._selected: Program | None = None
+        self._arguments = np.array([0] + [_UNKNOWN] * (ARGUMENTS - 1))
         self._closed = False
 
         self._stop()  # a process that was killed may have left a run behind
@@ -92,13 +98,7 @@ class Driver:
             self._map(segment, 0, 0)
 
     def allocate(self, segment: int, size_bytes: int) -> None:
-        if not 0 <= segment < SEGMENTS:
-            raise TwinmacError(f"there is no segment {segment}: use 0 to {SEGMENTS - 1}")
-        if size_bytes % LINE_BYTES or not 0 <= size_bytes < 1 << 32:
-            raise TwinmacError(
-                f"a segment cannot have {size_bytes} bytes: "
-                f"use a multiple of {LINE_BYTES} below 4 GiB"
-            )
+        require_segment(segment, size_bytes)
         self._stop()
         self._map(segment, 0, 0)
         if segment in self._segments:
@@ -122,15 +122,14 @@ class Driver:
         self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
     ) -> Report:
         """Only the simulator sees the `activity` port, so `trace` adds nothing here."""
-        if len(arguments) >= ARGUMENTS:
-            raise TwinmacError(
-                f"{len(arguments)} arguments are too many: pass at most {ARGUMENTS - 1}"
-            )
+        registers = require_arguments(arguments)
         self._stop()
-        self._load(program)
-        for number in range(1, ARGUMENTS):
-            value = arguments[number - 1] if number <= len(arguments) else 0
-            self._set("argument", int(value), number)
+        self._select(program)
+        changed = np.flatnonzero(registers != self._arguments).tolist()
+        for number in changed:
+            self._arguments[number] = _UNKNOWN  # Ctrl-C may come between the next two lines.
+            self._set("argument", int(registers[number]), number)
+            self._arguments[number] = registers[number]
 
         try:
             self._set("control", Control.START)
@@ -151,7 +150,7 @@ class Driver:
             return
         self._stop()
         self._closed = True
-        self._unload()
+        self._evict(-1)
         while self._segments:
             self._segments.popitem()[1].free()
         self._transport.close()
@@ -172,31 +171,33 @@ class Driver:
     def _buffer(self, segment: int, offset: int, size_bytes: int) -> Buffer:
         if segment not in self._segments:
             raise TwinmacError(f"segment {segment} has no memory: allocate it first")
-        buffer = self._segments[segment]
-        if not 0 <= offset <= offset + size_bytes <= buffer.size_bytes:
-            raise TwinmacError(
-                f"{size_bytes} bytes at offset {offset} lie outside segment {segment}: "
-                f"it has {buffer.size_bytes}"
-            )
-        return buffer
+        require_span(segment, self._segments[segment].size_bytes, offset, size_bytes)
+        return self._segments[segment]
 
-    def _load(self, program: Program) -> None:
-        if self._loaded and self._loaded[0] is program:
+    def _select(self, program: Program) -> None:
+        """Programs stay in DDR, until the one that has waited longest must make room."""
+        if program is self._selected:
             return
         program.require_loadable(self.hardware.hash)
-        self._unload()
-        # Instructions are fetched in whole bursts.
-        buffer = self._transport.allocate(round_up(len(program.code), BURST_BYTES))
-        buffer.write(0, np.frombuffer(program.code, np.uint8))
+        self._selected, buffer = None, self._programs.pop(program, None)
+        if buffer is None:
+            # Instructions are fetched in whole bursts.
+            size_bytes = round_up(len(program.code), BURST_BYTES)
+            self._evict(RESIDENT_BYTES - size_bytes)
+            buffer = self._transport.allocate(size_bytes)
+            buffer.write(0, np.frombuffer(program.code, np.uint8))
+        self._programs[program] = buffer
         self._set("program_low", buffer.address)
         self._set("program_high", buffer.address >> 32)
         self._set("program_length", len(program))
-        self._loaded = program, buffer
+        self._selected = program
 
-    def _unload(self) -> None:
-        loaded, self._loaded = self._loaded, None
-        if loaded:
-            loaded[1].free()
+    def _evict(self, kept_bytes: int) -> None:
+        while self._programs and (
+            len(self._programs) >= RESIDENT_PROGRAMS
+            or sum(buffer.size_bytes for buffer in self._programs.values()) > kept_bytes
+        ):
+            self._programs.pop(next(iter(self._programs))).free()
 
     def _timeout_cause(self) -> str:
         if self._get("status") & Status.DONE:

@@ -45,7 +45,7 @@ _COSTS: dict[str, dict[str, float]] = {
 
 
 @dataclass(frozen=True)
-class Usage:
+class Resources:
     """`lut` includes `lut_memory`, which is the LUTs that are memories or shift registers."""
 
     lut: int = 0
@@ -57,10 +57,10 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Report:
+class Synthesis:
     yosys: str
-    total: Usage
-    units: dict[str, Usage]
+    total: Resources
+    units: dict[str, Resources]
     """By instance path, each with all that it holds. Numbered twins are summed, as `lane_*`."""
     clock: str
     paths: list[timing.Path]
@@ -92,15 +92,15 @@ def _deepest(paths: list[timing.Path]) -> int:
     return max((path.levels for path in paths), default=0)
 
 
-def _usage(kinds: Counter[str]) -> Usage:
+def _usage(kinds: Counter[str]) -> Resources:
     total: dict[str, Any] = defaultdict(int)
     for kind, cells in kinds.items():
         for resource, each in _COSTS[kind].items():
             total[resource] += cells * each
-    return Usage(**total)
+    return Resources(**total)
 
 
-def _units(netlist: Netlist) -> dict[str, Usage]:
+def _units(netlist: Netlist) -> dict[str, Resources]:
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for (path, kind), cells in Counter(
         (c.path[:_UNIT_DEPTH], c.kind) for c in netlist.cells
@@ -111,7 +111,7 @@ def _units(netlist: Netlist) -> dict[str, Usage]:
     return {name: _usage(kinds[name]) for name in sorted(kinds, key=lambda n: n.split("."))}
 
 
-def analyse(design: dict[str, Any], top: str) -> Report:
+def analyse(design: dict[str, Any], top: str) -> Synthesis:
     """The report on a netlist in Yosys's JSON."""
     if unknown := {
         cell["type"] for module in design["modules"].values() for cell in module["cells"].values()
@@ -125,7 +125,7 @@ def analyse(design: dict[str, Any], top: str) -> Report:
     def paths(clock: str, merge_luts: bool = True) -> list[timing.Path]:
         return timing.Depths(netlist, clock, merge_luts=merge_luts).paths()
 
-    return Report(
+    return Synthesis(
         yosys=design["creator"].split(" (")[0],
         total=_usage(Counter(cell.kind for cell in netlist.cells)),
         units=_units(netlist),
@@ -182,7 +182,7 @@ def run_yosys(verilog: Path) -> dict[str, Any]:
         return json.loads((Path(folder) / "netlist.json").read_bytes())
 
 
-def synthesise(folder: Path) -> Report:
+def synthesise(folder: Path) -> Synthesis:
     """The report on the design in `folder/rtl`, as `twinmac verilog` writes it."""
     sources = sorted(folder.glob("rtl/*.v"))
     if len(sources) != 1:

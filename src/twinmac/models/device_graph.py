@@ -5,28 +5,34 @@ It differs from the float graph in these ways.
 - Every norm is an RMS norm. A layer norm's mean is taken out of whatever writes the residual
   stream, and its bias moves into the matrices that follow.
 - A pre-norm's gain is folded into the matrices that follow, unless `pre_norm_gains` keeps it.
-- A head is padded with zeros to `head_width`, and RoPE pairs are neighbours: pair `i` is values
-  `2i` and `2i + 1` of a query or key. `o` reads padded heads.
-- `k` and `v` are one matrix `kv`, all key heads and then all value heads.
+- Channels lie as `Axis.arrange` puts them, and linears that are joined are one matrix.
 - The logits may be off by a constant for each token, which softmax ignores.
 
-The tensors are a host table (`embed`, BF16), matrices in tiles, and BF16 vectors: each matrix's
-channel scales (`.scale`) and bias (`.bias`), and the gains. They are stored as *sections*: runs of
-bytes that go to DDR as they are. A section of vectors is what one `LOAD` brings to L2.
+The tensors are a host table (`embed`, BF16), and *sections*, which go to DDR: each matrix's
+weights (`.tiles`), and BF16 vectors: its channel scales (`.scale`) and bias, and the gains.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
+from twinmac.models.blocks.block import RESIDUAL, Block
 from twinmac.models.graph import Graph
-from twinmac.spec.layout import BLOCK, GROUP, TILE_BYTES, ceil_div, round_up
+from twinmac.spec.layout import BLOCK, GROUP, ceil_div, round_up
+from twinmac.spec.weights import INT4, WeightFormat
+
+PEAK_UNITS = 720
+"""A channel's largest weight in units of its scale, in INT4. Rounding may enlarge it to 8 × 127."""
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     outputs: int
     inputs: int
     has_bias: bool
+    format: WeightFormat
+    linears: tuple[str, ...] = ()
+    """Those of its block that it is joined from."""
 
     @property
     def blocks(self) -> int:
@@ -38,58 +44,43 @@ class Matrix:
 
     @property
     def size_bytes(self) -> int:
-        return self.blocks * self.groups * TILE_BYTES
+        return self.format.size_bytes(self.outputs, self.inputs)
+
+    def vectors(self, name: str) -> dict[str, int]:
+        kinds = ("scale", "bias") if self.has_bias else ("scale",)
+        return {f"{name}.{kind}": self.blocks * BLOCK for kind in kinds}
+
+
+class DeviceLayer(NamedTuple):
+    matrices: dict[str, Matrix]
+    """In the order of their use."""
+    vectors: dict[str, int]
+    """Each one's padded length. They lie together, so that one `LOAD` brings them to L2."""
 
 
 @dataclass(frozen=True)
 class DeviceGraph:
     graph: Graph
     pre_norm_gains: bool = False
-
-    @property
-    def head_width(self) -> int:
-        return round_up(self.graph.head_size, BLOCK)
-
-    def _has_bias(self, *names: str, after_norm: bool) -> bool:
-        graph = self.graph
-        return any(name in graph.biases for name in names) or (after_norm and graph.norm == "layer")
+    formats: Mapping[str, WeightFormat] = field(default_factory=dict)
+    """Of the matrices that are not `INT4`, by names such as `layers.3.kv` and `head`."""
 
     @cached_property
-    def matrices(self) -> dict[str, Matrix]:
-        """A layer's matrices, in the order in which they lie in DDR."""
-        graph, bias = self.graph, self._has_bias
-        hidden, ffn, queries = graph.hidden_size, graph.ffn_size, graph.heads * self.head_width
-        kv = 2 * graph.kv_heads * self.head_width
-        gate = {"gate": Matrix(ffn, hidden, bias("gate", after_norm=True))}
-        return {
-            "kv": Matrix(kv, hidden, bias("k", "v", after_norm=True)),
-            "q": Matrix(queries, hidden, bias("q", after_norm=True)),
-            "o": Matrix(hidden, queries, bias("o", after_norm=False)),
-            "up": Matrix(ffn, hidden, bias("up", after_norm=True)),
-            **(gate if graph.gated else {}),
-            "down": Matrix(hidden, ffn, bias("down", after_norm=False)),
-        }
+    def layers(self) -> list[DeviceLayer]:
+        layers = [DeviceLayer({}, {}) for _ in self.graph.layers]
+        for index, (matrices, vectors) in enumerate(layers):
+            for block in self.graph.layers[index]:
+                for name, matrix in self._matrices(block, f"layers.{index}.").items():
+                    matrices[name] = matrix
+                    vectors |= matrix.vectors(name)
+                vectors |= {it: round_up(size, BLOCK) for it, size in self._gains(block).items()}
+        return layers
 
     @cached_property
     def head(self) -> Matrix:
         graph = self.graph
-        return Matrix(graph.vocab_size, graph.hidden_size, self._has_bias("head", after_norm=True))
-
-    @cached_property
-    def layer_vectors(self) -> dict[str, int]:
-        """The vectors of a `layers.N.vectors` section in order, each with its padded length."""
-        graph = self.graph
-        lengths: dict[str, int] = {}
-        for name, matrix in self.matrices.items():
-            lengths |= _matrix_vectors(name, matrix)
-        for half in ("attn", "ffn"):
-            if self.pre_norm_gains:
-                lengths[f"{half}_norm.gain"] = graph.hidden_size
-            if graph.post_norms:
-                lengths[f"{half}_post_norm.gain"] = graph.hidden_size
-        if graph.qk_norm:
-            lengths["q_norm.gain"] = lengths["k_norm.gain"] = self.head_width
-        return {name: round_up(length, BLOCK) for name, length in lengths.items()}
+        has_bias = graph.head_bias or graph.norm == "layer"
+        return Matrix(graph.vocab_size, graph.hidden_size, has_bias, self.formats.get("head", INT4))
 
     @cached_property
     def sections(self) -> dict[str, int]:
@@ -100,17 +91,33 @@ class DeviceGraph:
         graph = self.graph
         row_bytes = 2 * round_up(graph.hidden_size, BLOCK)
         sizes = {"positions": graph.max_positions * row_bytes} if graph.learned_positions else {}
-        for index in range(len(graph.layers)):
-            sizes[f"layers.{index}.vectors"] = 2 * sum(self.layer_vectors.values())
-            for name, matrix in self.matrices.items():
-                sizes[f"layers.{index}.{name}.tiles"] = matrix.size_bytes
+        for index, (matrices, vectors) in enumerate(self.layers):
+            sizes |= {f"layers.{index}.{name}": 2 * length for name, length in vectors.items()}
+            sizes |= {
+                f"layers.{index}.{name}.tiles": it.size_bytes for name, it in matrices.items()
+            }
         if self.pre_norm_gains:
             sizes["final_norm.gain"] = row_bytes
-        sizes |= {name: 2 * length for name, length in _matrix_vectors("head", self.head).items()}
-        sizes["head.tiles"] = self.head.size_bytes
-        return sizes
+        sizes |= {name: 2 * length for name, length in self.head.vectors("head").items()}
+        return sizes | {"head.tiles": self.head.size_bytes}
 
+    def _matrices(self, block: Block, prefix: str) -> dict[str, Matrix]:
+        matrices: dict[str, Matrix] = {}
+        for name, linear in self.graph.linears(block).items():
+            joined = linear.joined_as or name
+            empty = Matrix(
+                0, linear.inputs.device_length, False, self.formats.get(prefix + joined, INT4)
+            )
+            so_far = matrices.get(joined, empty)
+            takes_norm_bias = linear.reads == RESIDUAL and self.graph.norm == "layer"
+            matrices[joined] = so_far._replace(
+                outputs=so_far.outputs + linear.outputs.device_length,
+                has_bias=so_far.has_bias or name in block.biases or takes_norm_bias,
+                linears=(*so_far.linears, name),
+            )
+        return matrices
 
-def _matrix_vectors(name: str, matrix: Matrix) -> dict[str, int]:
-    kinds = ("scale", "bias") if matrix.has_bias else ("scale",)
-    return {f"{name}.{kind}": matrix.blocks * BLOCK for kind in kinds}
+    def _gains(self, block: Block) -> dict[str, int]:
+        norms = {"norm": self.pre_norm_gains, "post_norm": block.post_norm}
+        gains = {f"{block.kind}_{it}.gain": self.graph.hidden_size for it in norms if norms[it]}
+        return gains | {name: axis.device_length for name, axis in block.vectors().items()}

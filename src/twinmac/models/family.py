@@ -4,16 +4,16 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from twinmac.models import families
+from twinmac.models.blocks.ffn import Activation
 from twinmac.models.graph import Graph
 from twinmac.models.settings import Settings
 
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
 
-ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_new": "gelu",
@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
 
 
 @dataclass(frozen=True)
-class Source:
+class Stored:
     """The module of a checkpoint that holds one module of the graph."""
 
     module: str
@@ -42,11 +42,11 @@ class Family:
     model_types: tuple[str, ...]
     """The values of `model_type` in config.json that it serves."""
     graph: Callable[[Settings], Graph]
-    modules: Mapping[str, Source]
+    modules: Mapping[str, Stored]
     """For `embed`, `positions`, `final_norm` and `head`."""
     layer_prefix: str
     """What comes before a layer's number."""
-    layer_modules: Mapping[str, Source]
+    layer_modules: Mapping[str, Stored]
     wrappers: tuple[str, ...] = ("model",)
     """Leading parts of a tensor's name that depend on which class saved it."""
     tied: bool = False

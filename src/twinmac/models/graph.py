@@ -1,113 +1,85 @@
-"""The common graph: one decoder that every model family describes itself in.
+"""The common graph, in which every model family describes itself.
 
     x = embed[token] (+ positions[position])
-    for each layer:
-        h = attn_norm(x)
-        q, k, v = q(h), k(h), v(h);  q, k = rope(q_norm(q)), rope(k_norm(k))     by head
-        x += attn_post_norm(o(softmax(score_scale · q·kᵀ, causal and windowed) · v))
-        h = ffn_norm(x)
-        x += ffn_post_norm(down(activation(gate(h)) · up(h)))     or down(activation(up(h)))
+    for each layer, for each of its blocks:
+        x += block(x)
     logits = head(final_norm(x))
 
 Its float tensors have the names of `tensor_shapes`. Matrices are `[outputs, inputs]`, gains
-multiply as they stand, `embed` includes any embedding scale, and RoPE pairs value `i` of a head
-with value `i + head_size / 2`.
+multiply as they stand, and `embed` includes any embedding scale.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from twinmac.errors import TwinmacError
+from twinmac.models.blocks.block import Axis, Block, Floats, Linear
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]
-    """Radians a position, for each of the `head_size / 2` pairs, with any scaling applied."""
-    amplitude: float = 1.0
-
-
-@dataclass(frozen=True)
-class Layer:
-    rope: Rope | None
-    window: int | None = None
-    """How many positions a token sees, itself included."""
+Layer = tuple[Block, ...]
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Graph:
     vocab_size: int
     hidden_size: int
-    ffn_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     max_positions: int
     layers: tuple[Layer, ...]
-    score_scale: float
     norm_eps: float
     norm: Literal["rms", "layer"] = "rms"
-    """A layer norm subtracts the mean and has a bias. Only the three pre-norms can be one."""
-    activation: Literal["silu", "gelu"] = "silu"
-    """GELU in its tanh form."""
-    gated: bool = True
-    qk_norm: bool = False
-    post_norms: bool = False
+    """Of the norms before the blocks and the head. A layer norm has a bias, and takes the mean."""
     learned_positions: bool = False
-    biases: tuple[str, ...] = ()
-    """Which of q, k, v, o, gate, up, down and head have one."""
+    head_bias: bool = False
+
+    def linears(self, block: Block) -> dict[str, Linear]:
+        return block.linears(Axis(self.hidden_size))
 
     @property
-    def linears(self) -> dict[str, tuple[int, int]]:
-        """A layer's matrices, with their outputs and inputs."""
-        hidden, ffn = self.hidden_size, self.ffn_size
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
-            "q": (queries, hidden),
-            "k": (keys, hidden),
-            "v": (keys, hidden),
-            "o": (hidden, queries),
-            **({"gate": (ffn, hidden)} if self.gated else {}),
-            "up": (ffn, hidden),
-            "down": (hidden, ffn),
-        }
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer]
 
-    @property
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        hidden = self.hidden_size
-        shapes: dict[str, tuple[int, ...]] = {"embed": (self.vocab_size, hidden)}
+    def with_blocks(self, change: Callable[[Block], Block]) -> "Graph":
+        return replace(self, layers=tuple(tuple(map(change, layer)) for layer in self.layers))
+
+    @cached_property
+    def tensor_shapes(self) -> Shapes:
+        hidden, head = self.hidden_size, (self.vocab_size, self.hidden_size)
+        shapes: Shapes = {"embed": head}
         if self.learned_positions:
             shapes["positions"] = (self.max_positions, hidden)
+        for index, layer in enumerate(self.layers):
+            for block in layer:
+                own = {f"layers.{index}.{it}": shape for it, shape in self._shapes(block).items()}
+                if twice := own.keys() & shapes:
+                    raise TwinmacError(f"two blocks of one layer have the tensor {min(twice)}")
+                shapes |= own
+        return shapes | self._pre_norm("final_norm") | _linear("head", head, self.head_bias)
 
-        def add_linear(prefix: str, name: str, shape: tuple[int, int]) -> None:
-            shapes[f"{prefix}{name}.weight"] = shape
-            if name in self.biases:
-                shapes[f"{prefix}{name}.bias"] = shape[:1]
+    def _shapes(self, block: Block) -> Shapes:
+        shapes = self._pre_norm(f"{block.kind}_norm")
+        for name, it in self.linears(block).items():
+            shapes |= _linear(name, (it.outputs.length, it.inputs.length), name in block.biases)
+        if block.post_norm:
+            shapes[f"{block.kind}_post_norm.gain"] = (self.hidden_size,)
+        return shapes | {name: (axis.length,) for name, axis in block.vectors().items()}
 
-        def add_pre_norm(name: str) -> None:
-            shapes[f"{name}.gain"] = (hidden,)
-            if self.norm == "layer":
-                shapes[f"{name}.bias"] = (hidden,)
+    def _pre_norm(self, name: str) -> Shapes:
+        kinds = ("gain", "bias") if self.norm == "layer" else ("gain",)
+        return {f"{name}.{kind}": (self.hidden_size,) for kind in kinds}
 
-        for index in range(len(self.layers)):
-            prefix = f"layers.{index}."
-            for name, shape in self.linears.items():
-                add_linear(prefix, name, shape)
-            for half in ("attn", "ffn"):
-                add_pre_norm(f"{prefix}{half}_norm")
-                if self.post_norms:
-                    shapes[f"{prefix}{half}_post_norm.gain"] = (hidden,)
-            if self.qk_norm:
-                shapes[f"{prefix}q_norm.gain"] = shapes[f"{prefix}k_norm.gain"] = (self.head_size,)
-        add_pre_norm("final_norm")
-        add_linear("", "head", (self.vocab_size, hidden))
-        return shapes
+
+def _linear(name: str, shape: tuple[int, int], has_bias: bool) -> Shapes:
+    return {f"{name}.weight": shape} | ({f"{name}.bias": shape[:1]} if has_bias else {})
 
 
 class Weights(Protocol):
     """The float tensors of a graph, read on demand."""
 
-    def read(self, name: str, rows: slice | NDArray[np.intp] = ...) -> NDArray[np.float32]:
+    def read(self, name: str, rows: slice | NDArray[np.intp] = ...) -> Floats:
         """A tensor, or some of its rows."""
         ...

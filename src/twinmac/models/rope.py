@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.models.graph import Rope
+from twinmac.models.blocks.attention import Rope
 from twinmac.models.settings import Settings
 
 Frequencies = NDArray[np.floating]

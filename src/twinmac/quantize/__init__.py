@@ -2,3 +2,7 @@
 
 RECIPE_VERSION = 1
 """Raised whenever the same checkpoint would give other weights, so that caches convert anew."""
+
+CANDIDATES = 32
+"""Sub-scales that each group of weights tries."""
+KERNEL_CHANNELS = 8

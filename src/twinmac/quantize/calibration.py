@@ -1,5 +1,6 @@
 """The tokens that calibration runs on: the user's text, or text that the float model writes."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -29,7 +30,7 @@ _CHARACTERS_A_TOKEN = 16
 
 def calibration_shape(graph: Graph) -> tuple[int, int]:
     """How many sequences there are, and their length."""
-    widest = max(inputs for _, inputs in graph.linears.values())
+    widest = max(it.inputs.length for block in graph.blocks for it in graph.linears(block).values())
     length = min(MAX_LENGTH, widest, graph.max_positions)
     return min(MAX_SEQUENCES, ceil_div(TOKENS_AN_INPUT * widest, length)), length
 
@@ -49,7 +50,8 @@ def calibration_tokens(
     if len(done) < count:
         starts = cycle(given[len(done) :] + _openers(text))
         random = np.random.default_rng(SEED)
-        cache_bytes = (count - len(done)) * model.new_cache(1, length, np.uint16).entries.nbytes
+        kept_values = sum(math.prod(block.state_shape(length)) for block in graph.blocks)
+        cache_bytes = 2 * (count - len(done)) * kept_values
         for batch in np.array_split(range(len(done), count), ceil_div(cache_bytes, CACHE_BYTES)):
             steps = []
             for tokens in _write(model, text.stop_ids, starts, len(batch), length, random):

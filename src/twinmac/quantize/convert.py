@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from twinmac.host.outputs import replacing
 from twinmac.host.progress import progress
 from twinmac.models.checkpoint import Checkpoint
-from twinmac.models.converted import Source, tensor_bytes, write_converted
+from twinmac.models.converted import Origin, tensor_bytes, write_converted
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
 from twinmac.quantize import RECIPE_VERSION
 from twinmac.quantize.calibration import calibration_shape, calibration_tokens
+from twinmac.quantize.journal import Journal, open_journal
 from twinmac.quantize.layer import FloatLayer
 from twinmac.quantize.rotate import Rotated, find_outliers
 from twinmac.quantize.sections import head_sections, layer_sections, table_rows
-from twinmac.quantize.workspace import Workspace, workspace
 from twinmac.spec.layout import BLOCK, round_up
 
 _SURVEY_SEQUENCES = 3
@@ -34,10 +34,10 @@ def convert(checkpoint: Checkpoint, output: Path, calibration: str | None = None
     A conversion that was cut short carries on from its last finished layer.
     """
     settings = {"recipe": RECIPE_VERSION, "calibration": calibration and _digest(calibration)}
-    source = Source(checkpoint.name, checkpoint.fingerprint, settings)
+    origin = Origin(checkpoint.name, checkpoint.fingerprint, settings, checkpoint.weights_digest)
     key = _digest(f"{checkpoint.fingerprint}{settings}")[:16]
     with (
-        workspace(output, key, _disk_bytes(checkpoint)) as work,
+        open_journal(output, key, _disk_bytes(checkpoint)) as work,
         progress(f"Converting {checkpoint.name}", 1) as advance,
     ):
         plan = _plan(work, checkpoint, calibration, lambda share: advance(share * _TEXT_SHARE))
@@ -45,12 +45,13 @@ def convert(checkpoint: Checkpoint, output: Path, calibration: str | None = None
         device = DeviceGraph(checkpoint.graph, rotated.needs_gains)
         _quantize(work, device, rotated, plan["tokens"], advance)
         with replacing(work.folder / "whole") as whole:
-            write_converted(whole, device, checkpoint.text, source, _pieces(work, rotated))
+            text = {"text": checkpoint.text.to_json().encode()}
+            write_converted(whole, device, origin, _pieces(work, rotated), text)
         (work.folder / "whole").replace(output)
 
 
 def _plan(
-    work: Workspace,
+    work: Journal,
     checkpoint: Checkpoint,
     calibration: str | None,
     advance: Callable[[float], None],
@@ -66,7 +67,7 @@ def _plan(
 
 
 def _quantize(
-    work: Workspace,
+    work: Journal,
     device: DeviceGraph,
     rotated: Rotated,
     tokens: NDArray[Any],
@@ -81,7 +82,7 @@ def _quantize(
         layer = FloatLayer(rotated.graph, index, rotated.layer(index))
         layer.run(hidden)
         layer.balance(device.pre_norm_gains)
-        work.save(f"layer-{index}", sections=layer_sections(device, layer))
+        work.save(f"layer-{index}", sections=layer_sections(device.layers[index], layer))
         work.save("stream", hidden=hidden, layers_done=index + 1)
         advance(_LAYERS_SHARE / layers)
     if not work.has("head"):
@@ -89,7 +90,7 @@ def _quantize(
     advance(_HEAD_SHARE)
 
 
-def _pieces(work: Workspace, rotated: Rotated) -> Iterator[NDArray[Any]]:
+def _pieces(work: Journal, rotated: Rotated) -> Iterator[NDArray[Any]]:
     """The image, and then the embedding."""
     graph = rotated.graph
     model = FloatModel(graph, rotated)

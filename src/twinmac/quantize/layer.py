@@ -5,15 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from twinmac.errors import TwinmacError
+from twinmac.models.blocks.block import RESIDUAL, Floats, Multiplied, Sortable
 from twinmac.models.graph import Graph
-from twinmac.models.reference import FloatModel, Floats
-from twinmac.quantize.rotate import Rows, Tensors
+from twinmac.models.reference import FloatModel
+from twinmac.quantize.rotate import Selection, Tensors
 from twinmac.spec.layout import ceil_div
 from twinmac.spec.numbers import from_bf16, to_bf16
 
 _BATCH_TOKENS = 1024
 _KEY_SHARE = 0.35
 """Of the product of a pair's sizes in Q and K, the power left in K: Q has group exponents."""
+Input = tuple[str, str]
+"""A block's kind, and its name for a value that linears read."""
 _TINY = np.float32(1e-12)
 
 
@@ -23,11 +26,22 @@ class FloatLayer:
     def __init__(self, graph: Graph, index: int, tensors: Tensors) -> None:
         self.graph = replace(graph, layers=graph.layers[index : index + 1])
         self.tensors = tensors
-        self.hessians: dict[tuple[str, ...], Floats] = {}
-        """The mean of `xᵀx` for each input `x`, under the names of the matrices that read it."""
-        self._attention_inputs = np.empty(0, np.float32)
+        self.linears = {
+            name: linear
+            for block in self.graph.blocks
+            for name, linear in graph.linears(block).items()
+        }
+        self.inputs = {
+            name: (block.kind, linear.reads)
+            for block in self.graph.blocks
+            for name, linear in graph.linears(block).items()
+        }
+        """What each linear reads."""
+        self.hessians: dict[Input, Floats] = {}
+        """The mean of `xᵀx` for each input `x`."""
+        self._samples: dict[Input, Floats] = {}
 
-    def read(self, name: str, rows: Rows = slice(None)) -> Floats:
+    def read(self, name: str, rows: Selection = slice(None)) -> Floats:
         return self.tensors[name.removeprefix("layers.0.")][rows]
 
     def run(self, hidden: Floats) -> None:
@@ -35,14 +49,16 @@ class FloatLayer:
         self.hessians = {}
         model, tokens = FloatModel(self.graph, self), hidden.shape[0] * hidden.shape[1]
 
-        def observe(names: tuple[str, ...], inputs: Floats) -> None:
-            rows = inputs.reshape(-1, inputs.shape[-1])
-            if names in self.hessians:
-                self.hessians[names] += rows.T @ rows
-            else:
-                self.hessians[names] = rows.T @ rows
-            if "q" in names:
-                self._attention_inputs = rows
+        first_readers = {self.inputs[name]: name for name in reversed(self.inputs)}
+
+        def observe(name: str, inputs: Floats) -> None:
+            key, rows = self.inputs[name], inputs.reshape(-1, inputs.shape[-1])
+            if name == first_readers[key]:
+                product = rows.T @ rows
+                if self.hessians.setdefault(key, product) is not product:
+                    self.hessians[key] += product
+            if self.linears[name].reads == RESIDUAL:
+                self._samples[key] = rows
 
         for batch in np.array_split(hidden, min(len(hidden), ceil_div(tokens, _BATCH_TOKENS))):
             batch[:] = model.layer(0, batch, observe=observe)
@@ -53,53 +69,62 @@ class FloatLayer:
 
     def balance(self, pre_norm_gains: bool) -> None:
         """Even out the sizes of values that share a scale on the device. Call it after `run`."""
-        self._balance_keys()
-        self._sort_ffn()
-        for names, hessian in self.hessians.items():
-            if pre_norm_gains and names[-1] in ("v", "up"):
-                weights = [self.tensors[f"{name}.weight"] for name in names]
-                gain = balancing_gain(hessian, np.concatenate(weights))
-                self.tensors["attn_norm.gain" if "v" in names else "ffn_norm.gain"] = gain
-                hessian *= np.outer(gain, gain)
-                for weight in weights:
-                    weight /= gain
+        for block in self.graph.blocks:
+            for freedom in block.freedoms():
+                if isinstance(freedom, Multiplied):
+                    self._share_sizes(*freedom)
+                elif isinstance(freedom, Sortable):
+                    self._sort(*freedom)
+            if pre_norm_gains:
+                self._keep_gain(block.kind)
 
-    def _balance_keys(self) -> None:
-        """Share each RoPE pair's size between Q and K, since a head of either has one scale."""
-        graph, tensors, model = self.graph, self.tensors, FloatModel(self.graph, self)
-        shape = (len(self._attention_inputs), -1, graph.head_size)
-        q, k = (
-            model.linear(f"layers.0.{name}", self._attention_inputs).reshape(shape) for name in "qk"
-        )
-        if graph.qk_norm:
-            q, k = model.norm("layers.0.q_norm", q), model.norm("layers.0.k_norm", k)
-        elif graph.layers[0].rope is None and "k.bias" in tensors:
+    def _keep_gain(self, kind: str) -> None:
+        hessian = self.hessians[kind, RESIDUAL]
+        readers = [name for name, key in self.inputs.items() if key == (kind, RESIDUAL)]
+        weights = [self.tensors[f"{name}.weight"] for name in readers]
+        gain = self.tensors[f"{kind}_norm.gain"] = balancing_gain(hessian, np.concatenate(weights))
+        hessian *= np.outer(gain, gain)
+        for weight in weights:
+            weight /= gain
+
+    def _share_sizes(self, left: str, right: str, normed: bool) -> None:
+        """Share each channel's size, or each RoPE pair's, since a head of either has one scale."""
+        tensors, model = self.tensors, FloatModel(self.graph, self)
+        axis = self.linears[right].outputs
+
+        def heads(name: str) -> Floats:
+            samples = self._samples[self.inputs[name]]
+            values = model.linear(f"layers.0.{name}", samples).reshape(len(samples), -1, axis.size)
+            return model.norm(f"layers.0.{name}_norm", values) if normed else values
+
+        q, k = heads(left), heads(right)
+        if not normed and not axis.paired and f"{right}.bias" in tensors:
             mean = k.mean(axis=0)  # It adds the same to all of a query's scores.
-            tensors["k.bias"] -= mean.ravel()
+            tensors[f"{right}.bias"] -= mean.ravel()
             k -= mean
 
-        groups = 1 if graph.qk_norm else graph.kv_heads
-        pair = 2 if graph.layers[0].rope else 1
-        shape = (len(q), groups, -1, pair, graph.head_size // pair)
-        q_energy, k_energy = (np.square(x).reshape(shape).mean(axis=(0, 2, 3)) for x in (q, k))
-        q_sizes, k_sizes = _sizes(q_energy), _sizes(k_energy)
+        groups, pair = 1 if normed else k.shape[1], 2 if axis.paired else 1
+        shape = (len(q), groups, -1, pair, axis.size // pair)
+        q_sizes, k_sizes = (
+            _sizes(np.square(x).reshape(shape).mean(axis=(0, 2, 3))) for x in (q, k)
+        )
         factors = np.tile((q_sizes * k_sizes) ** _KEY_SHARE / k_sizes, pair).astype(np.float32)
-        if graph.qk_norm:
-            tensors["k_norm.gain"] *= factors[0]
-            tensors["q_norm.gain"] /= factors[0]
+        if normed:
+            tensors[f"{right}_norm.gain"] *= factors[0]
+            tensors[f"{left}_norm.gain"] /= factors[0]
         else:
-            self._scale_rows("k", factors.ravel())
-            self._scale_rows("q", np.reciprocal(factors).repeat(graph.heads // groups, 0).ravel())
+            self._scale_rows(right, factors.ravel())
+            self._scale_rows(left, np.reciprocal(factors).repeat(q.shape[1] // groups, 0).ravel())
 
-    def _sort_ffn(self) -> None:
-        """Put the FFN's busiest channels first, where the most weights remain to absorb errors."""
-        hessian = self.hessians["down",]
+    def _sort(self, writers: tuple[str, ...], reader: str) -> None:
+        """Put the busiest channels first, where the most weights remain to absorb errors."""
+        hessian = self.hessians[self.inputs[reader]]
         order = np.argsort(-hessian.diagonal(), kind="stable")
-        self.hessians["down",] = hessian[np.ix_(order, order)]
+        self.hessians[self.inputs[reader]] = hessian[np.ix_(order, order)]
         for name, values in self.tensors.items():
-            if name.startswith(("up.", "gate.")):
+            if name.partition(".")[0] in writers:
                 self.tensors[name] = values[order]
-        self.tensors["down.weight"] = self.tensors["down.weight"][:, order]
+        self.tensors[f"{reader}.weight"] = self.tensors[f"{reader}.weight"][:, order]
 
     def _scale_rows(self, name: str, factors: Floats) -> None:
         self.tensors[f"{name}.weight"] *= factors[:, None]

@@ -6,38 +6,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.models.device_graph import DeviceGraph
-from twinmac.models.reference import FloatModel, Floats, normalize
-from twinmac.models.weights import row_slices
+from twinmac.models.blocks.block import Floats
+from twinmac.models.device_graph import DeviceGraph, DeviceLayer, Matrix
+from twinmac.models.reference import FloatModel, normalize, row_slices
 from twinmac.quantize.gptq import Rounder
 from twinmac.quantize.layer import FloatLayer, balancing_gain
-from twinmac.spec.layout import BLOCK, pack_tiles, round_up
+from twinmac.spec.layout import BLOCK, round_up
 from twinmac.spec.numbers import to_bf16
-
-Bytes = NDArray[np.uint8]
+from twinmac.spec.weights import Bytes, WeightFormat
 
 _SLICE_CHANNELS = 32 * BLOCK
 
 
-def layer_sections(device: DeviceGraph, layer: FloatLayer) -> Bytes:
+def layer_sections(device: DeviceLayer, layer: FloatLayer) -> Bytes:
     """A layer's sections, back to back. It uses up the layer's Hessians."""
-    tensors = dict(layer.tensors)
-    for name, values in layer.tensors.items():
-        if name.startswith(("q.", "k.", "v.", "q_norm.", "k_norm.")):
-            paired = layer.graph.layers[0].rope is not None and not name.startswith("v.")
-            tensors[name] = _pad_heads(device, values, paired)
-    tensors["o.weight"] = _pad_heads(device, tensors["o.weight"].T).T
-    layer.hessians["o",] = _pad_heads(device, _pad_heads(device, layer.hessians["o",]).T)
-    zeros = np.zeros(len(tensors["k.weight"]), np.float32)
-    tensors["kv.weight"] = np.concatenate([tensors["k.weight"], tensors["v.weight"]])
-    tensors["kv.bias"] = np.concatenate([tensors.get(f"{name}.bias", zeros) for name in "kv"])
+    tensors, tiles = dict(layer.tensors), {}
+    for block in layer.graph.blocks:
+        tensors |= {name: axis.arrange(tensors[name]) for name, axis in block.vectors().items()}
 
-    tiles: dict[str, Bytes] = {}
-    for names in list(layer.hessians):
-        rounder = Rounder(layer.hessians.pop(names))
-        for name in ("q", "kv") if "q" in names else names:
-            tiles[name], tensors[f"{name}.scale"] = _tiles(rounder, tensors[f"{name}.weight"])
-    vectors = [_vector(tensors[name]) for name in device.layer_vectors]
+    def joined(matrix: Matrix, kind: str) -> Floats:
+        axes = {f"{name}.{kind}": layer.linears[name].outputs for name in matrix.linears}
+        zeros = {name: np.zeros(axis.length, np.float32) for name, axis in axes.items()}
+        return np.concatenate([axes[it].arrange(layer.tensors.get(it, zeros[it])) for it in axes])
+
+    for key in list(layer.hessians):
+        readers = {
+            name: it for name, it in device.matrices.items() if layer.inputs[it.linears[0]] == key
+        }
+        inputs = layer.linears[next(iter(readers.values())).linears[0]].inputs
+        rounder = Rounder(inputs.arrange(inputs.arrange(layer.hessians.pop(key)).T))
+        for name, matrix in readers.items():
+            weights = inputs.arrange(joined(matrix, "weight").T).T
+            tiles[name], tensors[f"{name}.scale"] = _tiles(rounder, weights, matrix.format)
+            tensors[f"{name}.bias"] = joined(matrix, "bias")
+    vectors = [_vector(tensors[name]) for name in device.vectors]
     return np.concatenate(vectors + [tiles[name] for name in device.matrices])
 
 
@@ -58,7 +60,10 @@ def head_sections(
 
     rounder = Rounder(hessian * np.outer(gain, gain))
     slices = _channel_slices(graph.vocab_size)
-    parts = [_tiles(rounder, (read("head.weight", rows) - centre) / gain) for rows in slices]
+    parts = [
+        _tiles(rounder, (read("head.weight", rows) - centre) / gain, device.head.format)
+        for rows in slices
+    ]
     vectors = [gain] if device.pre_norm_gains else []
     vectors.append(np.concatenate([scales for _, scales in parts]))
     if device.head.has_bias:
@@ -74,10 +79,10 @@ def table_rows(model: FloatModel, name: str, width: int) -> Iterator[NDArray[Any
         yield np.pad(values, ((0, 0), (0, width - values.shape[1])))
 
 
-def _tiles(rounder: Rounder, matrix: Floats) -> tuple[Bytes, Floats]:
+def _tiles(rounder: Rounder, matrix: Floats, form: WeightFormat) -> tuple[Bytes, Floats]:
     """A matrix's tiles and channel scales."""
-    parts = [rounder.round(matrix[rows]) for rows in _channel_slices(len(matrix))]
-    tiles = np.concatenate([pack_tiles(part.weights, part.sub_scales).ravel() for part in parts])
+    parts = [rounder.round(matrix[rows], form.bits) for rows in _channel_slices(len(matrix))]
+    tiles = np.concatenate([form.pack(part.weights, part.sub_scales).ravel() for part in parts])
     return tiles, np.concatenate([part.channel_scales for part in parts])
 
 
@@ -87,13 +92,3 @@ def _channel_slices(channels: int) -> list[slice]:
 
 def _vector(values: Floats) -> Bytes:
     return np.pad(to_bf16(values), (0, round_up(len(values), BLOCK) - len(values))).view(np.uint8)
-
-
-def _pad_heads(device: DeviceGraph, values: Floats, paired: bool = False) -> Floats:
-    """Pad each head along the first axis; if `paired`, make its RoPE pairs neighbours first."""
-    size = device.graph.head_size
-    heads = values.reshape(len(values) // size, size, -1)
-    if paired:
-        heads = heads[:, np.arange(size).reshape(2, -1).T.ravel()]
-    padded = np.pad(heads, ((0, 0), (0, device.head_width - size), (0, 0)))
-    return padded.reshape(-1, *values.shape[1:])

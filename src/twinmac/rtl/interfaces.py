@@ -1,14 +1,17 @@
 """How the units talk to one another."""
 
+from collections.abc import Callable
 from typing import Any
 
-from amaranth import signed
+from amaranth import Mux, signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from twinmac.spec.isa import MAX_GROUPS, ORDERING, Format
+from twinmac.spec.instruction import ORDERING, Format
+from twinmac.spec.isa import MAX_GROUPS
 from twinmac.spec.layout import LANES, LINE_BYTES, WORD_BYTES
 from twinmac.spec.numbers import MAX_GROUP_EXPONENT, SUM_BITS
+from twinmac.spec.weights import WEIGHT_FORMATS, WeightFormat
 
 LINE_BITS = 8 * LINE_BYTES
 WORD_BITS = 8 * WORD_BYTES
@@ -34,6 +37,15 @@ def instruction_layout(form: Format) -> data.StructLayout:
 
 def flag(instruction: Any, bit: int) -> Any:
     return instruction.flags[int(bit).bit_length() - 1]
+
+
+def of_weights(matmul: Any, member: Callable[[WeightFormat], Any]) -> Any:
+    """A value that depends on the format of a matmul's weights."""
+    *earlier, last = WEIGHT_FORMATS
+    found: Any = member(last)
+    for form in earlier:
+        found = Mux(matmul.weights == form.code, member(form), found)
+    return found
 
 
 L2Read = wiring.Signature(

@@ -25,7 +25,7 @@ from twinmac.rtl.memory.weight_buffer import WeightBuffer
 from twinmac.rtl.primitives.clock_gate import add_gated, pass_while
 from twinmac.rtl.sfu.unit import Sfu
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import Unit
+from twinmac.spec.instruction import Unit
 from twinmac.spec.program import Fault
 
 

@@ -5,10 +5,10 @@ from typing import Literal
 
 from twinmac.host.progress import progress
 from twinmac.models.text import Text
+from twinmac.perf.usage import Usage
+from twinmac.runtime.guessing import Guesser
 from twinmac.runtime.sampling import Sampler
 from twinmac.runtime.session import Session
-from twinmac.runtime.speculation import Guesser
-from twinmac.runtime.usage import Usage
 
 StopReason = Literal["eos", "length", "context"]
 
@@ -67,13 +67,13 @@ class Generation:
     def _prefill(self) -> None:
         prompt, usage = self.prompt_ids, self.prefill
         usage.tokens = len(prompt) - min(self._session.reusable(prompt), len(prompt) - 1)
-        with progress("Reading the prompt", usage.tokens) as advance, usage.timing():
+        with progress("Reading the prompt", usage.tokens) as advance, usage.stopwatch():
             (logits,) = self._session.last_logits(prompt, usage, advance=advance)
             self._accept(self._sampler.pick(logits, len(prompt)))
 
     def _decode_pass(self) -> None:
         """The next token, and one more for each guess in a row that proves right."""
-        with self.decode.timing():
+        with self.decode.stopwatch():
             tokens = self.prompt_ids + self.token_ids
             room = min(self._max_tokens - len(self.token_ids), self._session.context - len(tokens))
             guesses = self._guesser.guess(room - 1) if self._guesser else []

@@ -10,19 +10,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from twinmac.compiler.model import CompiledModel, Engine, engine_opcode
+from twinmac.compiler.batches import Engine, engine_opcode
+from twinmac.compiler.model import CompiledModel
+from twinmac.devices.backends import DEVICES, open_device, require_backend
 from twinmac.errors import TwinmacError, require_count, require_type
-from twinmac.models.messages import Messages, is_message, require_short
+from twinmac.models.blocks.block import Floats
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
+from twinmac.models.text.messages import Messages, is_message, require_short
 from twinmac.runtime import defaults
-from twinmac.runtime.backends import DEVICES, open_device, require_backend
-from twinmac.runtime.decoder import DeviceDecoder, FloatDecoder, Floats, choose_context
+from twinmac.runtime.context import choose_context
 from twinmac.runtime.generation import Generation
+from twinmac.runtime.guessing import EMULATOR_GUESS_COST, CheckingCost
+from twinmac.runtime.runner import DeviceRunner, FloatRunner
 from twinmac.runtime.sampling import Sampler
 from twinmac.runtime.session import Session
 from twinmac.runtime.source import ModelSource
-from twinmac.runtime.speculation import EMULATOR_GUESS_COST, CheckingCost
 from twinmac.spec.config import Hardware
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
 
@@ -148,22 +151,22 @@ class Model:
         return CompiledModel(self.source.converted.graph, self.hardware, self.context)
 
     @cached_property
-    def device_decoder(self) -> DeviceDecoder:
+    def device_runner(self) -> DeviceRunner:
         # The device comes first: a missing board or tool should not wait for a conversion.
         with ExitStack() as resources:
             device = resources.enter_context(closing(open_device(self.backend, self.hardware)))
             self.hardware = device.hardware  # A board knows its real clocks.
-            decoder = DeviceDecoder(self.source.converted, self.compiled, device)
+            runner = DeviceRunner(self.source.converted, self.compiled, device)
             self._resources = resources.pop_all()
-        return decoder
+        return runner
 
     @cached_property
     def session(self) -> Session:
         if self.backend != "float":
-            return Session(self.device_decoder, self.context, self._turn)
+            return Session(self.device_runner, self.context, self._turn)
         weights = self.source.checkpoint.weights
         return Session(
-            FloatDecoder(FloatModel(self.source.graph, weights), self.context),
+            FloatRunner(FloatModel(self.source.graph, weights), self.context),
             self.context,
             self._turn,
         )
@@ -179,7 +182,7 @@ class Model:
         with self._turn:
             if "session" in vars(self):
                 self.session.closed = True
-            for name in ("session", "device_decoder"):
+            for name in ("session", "device_runner"):
                 vars(self).pop(name, None)
             self._resources.close()
 
@@ -192,7 +195,7 @@ class Model:
     @cached_property
     def _checking_cost(self) -> CheckingCost:
         floor = EMULATOR_GUESS_COST if self.backend == "emulator" else 0.0
-        return CheckingCost(self.device_decoder.compiled, floor)
+        return CheckingCost(self.device_runner.compiled, floor)
 
     def _checked_ids(self, token_ids: object) -> list[int]:
         vocab_size = self.source.graph.vocab_size

@@ -1,19 +1,21 @@
-"""A decoder that knows which tokens its KV cache holds, and runs only those that it lacks."""
+"""One sequence: which tokens its cache holds, so that only those which it lacks are run."""
 
 from collections.abc import Callable, Iterator
 from threading import RLock
 
 import numpy as np
 
-from twinmac.compiler.model import Engine
+from twinmac.compiler.batches import Batch, Engine, plan_batches
 from twinmac.errors import TwinmacError
-from twinmac.runtime.decoder import Batch, Decoder, Floats, plan_batches
-from twinmac.runtime.usage import Usage
+from twinmac.models.blocks.block import Floats
+from twinmac.models.rows import Logits, text_rows
+from twinmac.perf.usage import Usage
+from twinmac.runtime.runner import Runner
 
 
 class Session:
-    def __init__(self, decoder: Decoder, context: int, turn: "RLock | None" = None) -> None:
-        self.decoder = decoder
+    def __init__(self, runner: Runner, context: int, turn: "RLock | None" = None) -> None:
+        self.runner = runner
         self.context = context
         self.cached: list[int] = []
         self.turn = turn or RLock()
@@ -38,21 +40,27 @@ class Session:
         start = min(self.reusable(tokens), len(tokens) - rows)
         wanted = "last" if rows == 1 else "all"
         parts = []
-        for batch in plan_batches(self.decoder.max_tokens, range(start, len(tokens)), wanted):
-            parts.append(self._run(batch, tokens, usage))
-            advance(batch.tokens)
+        for batch in self._batches(tokens, start, wanted):
+            parts.append(self._run(batch, usage))
+            advance(len(batch.rows))
         return parts[-1] if len(parts) == 1 else np.concatenate(parts)[-rows:]
 
     def all_logits(self, tokens: list[int], engine: Engine) -> Iterator[Floats]:
         """The logits after every token, from an empty cache, a batch at a time."""
-        for batch in plan_batches(self.decoder.max_tokens, range(len(tokens)), "all", engine):
-            yield self._run(batch, tokens, Usage())
+        for batch in self._batches(tokens, 0, "all", engine):
+            yield self._run(batch, Usage())
 
-    def _run(self, batch: Batch, tokens: list[int], usage: Usage) -> Floats:
+    def _batches(
+        self, tokens: list[int], start: int, logits: Logits, engine: Engine | None = None
+    ) -> Iterator[Batch]:
         if self.closed:
             raise TwinmacError("the model was closed: read an answer to its end before that")
-        new = tokens[batch.position : batch.position + batch.tokens]
-        del self.cached[batch.position :]  # First, in case the pass is interrupted.
-        logits = self.decoder.run(batch, new, usage)
-        self.cached += new
+        return plan_batches(
+            text_rows(tokens[start:], start, logits), self.runner.max_tokens, engine
+        )
+
+    def _run(self, batch: Batch, usage: Usage) -> Floats:
+        del self.cached[batch.rows[0].slot :]  # First, in case the pass is interrupted.
+        logits = self.runner.run(batch, usage)
+        self.cached += [row.token for row in batch.rows]
         return logits

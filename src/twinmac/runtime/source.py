@@ -11,13 +11,13 @@ from twinmac.host.cache import cache_folder, cached
 from twinmac.host.outputs import writing_file
 from twinmac.host.progress import say
 from twinmac.models.checkpoint import Checkpoint, open_checkpoint, read_graph
-from twinmac.models.checkpoint_files import is_part_of
+from twinmac.models.checkpoint.files import is_part_of
+from twinmac.models.checkpoint.hub import local_path
 from twinmac.models.converted import FORMAT_VERSION, SIGNATURE, ConvertedModel, is_converted
 from twinmac.models.device_graph import DeviceGraph
-from twinmac.models.hub import local_path
 from twinmac.models.text import Text
 from twinmac.quantize import RECIPE_VERSION
-from twinmac.runtime.decoder import choose_context
+from twinmac.runtime.context import choose_context
 from twinmac.runtime.places import recall_place, remember_place
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
 
@@ -35,8 +35,8 @@ class ModelSource:
             self.name, self.graph = self._opened.name, self._opened.graph
             self._fingerprint = self._opened.fingerprint
         else:
-            self.name, self.graph = self._opened.source.name, self._opened.graph.graph
-            self._fingerprint = self._opened.source.fingerprint
+            self.name, self.graph = self._opened.origin.name, self._opened.graph.graph
+            self._fingerprint = self._opened.origin.fingerprint
 
     @cached_property
     def text(self) -> Text:
@@ -71,7 +71,12 @@ class ModelSource:
                 f"{self._model} needs its float checkpoint (`eval --reference` names one), "
                 f"but {error}"
             ) from None
-        if checkpoint.fingerprint != self._fingerprint:
+        opened = self._opened
+        if not (
+            opened.fingerprint == checkpoint.fingerprint
+            if isinstance(opened, Checkpoint)
+            else opened.was_made_from(checkpoint)
+        ):
             raise TwinmacError(f"{place} is not the checkpoint that {self._model} was made from")
         return checkpoint
 
@@ -95,7 +100,7 @@ class ModelSource:
         """The cache's conversion, unless it is missing, damaged or another model's."""
         with suppress(TwinmacError):
             model = ConvertedModel.open(self._cached_file)
-            if model.source.fingerprint == self._fingerprint:
+            if model.origin.fingerprint == self._fingerprint:
                 return model
         return None
 

@@ -7,10 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from twinmac.errors import TwinmacError, require_choice, require_range, require_type
+from twinmac.spec.isa import ARCHITECTURE_VERSION, Opcode
 from twinmac.spec.layout import GROUP, LINE_BYTES, WORD_BYTES
-
-ARCHITECTURE_VERSION = 1
-"""Part of the configuration hash. Raise it when an instruction or a register changes meaning."""
 
 ROWS_PER_ARRAY = 64
 GEMV_MAX_ROWS = 8
@@ -147,6 +145,16 @@ class Hardware:
     def l2_banks(self) -> int:
         """Consecutive words lie in consecutive banks, so an odd pitch visits them all in turn."""
         return 4 * self.gemm.arrays
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Those that the rules of the instruction set name."""
+        rows = {"gemm_rows": self.gemm.max_rows, "gemv_rows": self.gemv.max_rows}
+        return rows | {"gemv_cores": self.gemv.cores}
+
+    def max_rows(self, engine: Opcode) -> int:
+        """Of one matmul instruction."""
+        return (self.gemm if engine == Opcode.GEMM else self.gemv).max_rows
 
     @property
     def peak_bytes_per_clock(self) -> float:

@@ -1,4 +1,4 @@
-"""The instruction set: one table gives the encoder, the RTL decoder and the reference page.
+"""The instruction set: one table of fields, operands and rules, from which all else follows.
 
 An instruction is 64 bytes, little-endian. A program is a list of them with no branches; its result
 is that of running them one after another.
@@ -19,28 +19,22 @@ in bytes from the base of `segment`.
 """
 
 import enum
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function
+from twinmac.spec.instruction import Access, Box, Field, Format, Place, Rule, Unit, select
+from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, ceil_div
+from twinmac.spec.weights import WEIGHT_FORMATS
 
-INSTRUCTION_BYTES = 64
+ARCHITECTURE_VERSION = 1
+"""Part of the configuration hash. Raise it when an instruction or a register changes meaning."""
+
 MAX_INSTRUCTIONS = 65_535
-ARGUMENTS = 64
 SEGMENTS = 16
 MAX_GROUPS = 2048
 MAX_COUNT = 65_535
-DYNAMIC_OFFSET_BYTES = 16
-"""Where the four dynamic fields begin."""
-
-
-class Unit(enum.IntEnum):
-    MATRIX = 0
-    VECTOR = 1
-    STORE = 2
 
 
 class Opcode(enum.IntEnum):
@@ -82,12 +76,7 @@ class VectorFlags(enum.IntFlag):
     from_engine = 8
 
 
-class Weights(enum.IntEnum):
-    """What a matmul finds in DDR: tiles, or pages of the KV cache."""
-
-    INT4 = 0
-    KEYS = 1
-    VALUES = 2
+WeightCode = enum.IntEnum("WeightCode", {form.name: form.code for form in WEIGHT_FORMATS})
 
 
 class Output(enum.IntEnum):
@@ -111,74 +100,62 @@ class Operand(enum.IntEnum):
     MATRIX = 2
 
 
-@dataclass(frozen=True)
-class Field:
-    name: str
-    size_bytes: int
-    meaning: str
-    limits: tuple[int, int] | None = None
-    """The least and greatest valid value, after the argument is added. Any value if `None`."""
-    multiple: int = 1
-    names: type[enum.IntEnum] | type[enum.IntFlag] | None = None
+class Role(enum.IntEnum):
+    """What a vector operation does with `b`."""
 
-    @property
-    def valid(self) -> tuple[int, int]:
-        if self.limits:
-            return self.limits
-        if self.names:
-            values = [int(member) for member in self.names]
-            return 0, sum(values) if issubclass(self.names, enum.IntFlag) else max(values)
-        return 0, (1 << 8 * self.size_bytes) - 1
+    UNUSED = 0
+    ADD = 1
+    MULTIPLY = 2
+    REFERENCE = 3
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    unit: Unit
-    meaning: str
-    modes: tuple[Field, ...]
-    """Bytes 1 to 3."""
-    dynamic: tuple[Field, ...]
-    static: tuple[Field, ...]
+class Result(enum.IntEnum):
+    """What it writes to `dest_reg`."""
 
-    @cached_property
-    def offsets(self) -> dict[Field, int]:
-        """Every field with its byte offset. Bytes that no field covers are ignored."""
-        offsets: dict[Field, int] = {}
-        parts = {0: (_OPCODE, *self.modes), 4: ORDERING, 16: self.dynamic, 32: self.static}
-        for offset, fields in parts.items():
-            for field in fields:
-                offsets[field] = offset
-                offset += field.size_bytes
-        return offsets
-
-    @cached_property
-    def dtype(self) -> np.dtype[np.void]:
-        """The instruction as a NumPy record: the encoder, and the decoder of software."""
-        return np.dtype(
-            {
-                "names": [field.name for field in self.offsets],
-                "formats": [f"<u{field.size_bytes}" for field in self.offsets],
-                "offsets": list(self.offsets.values()),
-                "itemsize": INSTRUCTION_BYTES,
-            }
-        )
+    NONE = 0
+    BF16 = 1
+    INT8 = 2
 
 
-_OPCODE = Field("opcode", 1, "The operation")
+class RowResult(enum.IntEnum):
+    ABSMAX = 0
+    MAX = 1
+    SUM = 2
+    TOKEN_SCALE = 3
+
+
+class VectorOp(NamedTuple):
+    function: Function
+    role: Role
+    result: Result
+    reduction: RowResult
+
+
+_F, _B, _Y, _R = Function, Role, Result, RowResult
+VECTOR_OPS = {
+    Opcode.CVO_ADD: VectorOp(_F.IDENTITY, _B.ADD, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_SCALE: VectorOp(_F.IDENTITY, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_EXP: VectorOp(_F.EXP, _B.ADD, _Y.BF16, _R.SUM),
+    Opcode.CVO_GELU: VectorOp(_F.GELU, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_SILU: VectorOp(_F.SILU, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_RECIP: VectorOp(_F.RECIP, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_RSQRT: VectorOp(_F.RSQRT, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_REDUCE_SUM: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.SUM),
+    Opcode.CVO_REDUCE_SQUARES: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.SUM),
+    Opcode.CVO_REDUCE_MAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.MAX),
+    Opcode.CVO_REDUCE_ABSMAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.ABSMAX),
+    Opcode.CVO_QUANT: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.INT8, _R.TOKEN_SCALE),
+    Opcode.CVO_PACK: VectorOp(_F.IDENTITY, _B.MULTIPLY, _Y.INT8, _R.ABSMAX),
+}
+
 _COUNT = (1, MAX_COUNT)
 _SEGMENT = Field("segment", 1, "The DDR segment", (0, SEGMENTS - 1))
+_VECTOR_WORDS = BLOCK // LANES
 
-ORDERING = (
-    Field("wait_matrix", 2, "Matrix instructions that must have finished"),
-    Field("wait_vector", 2, "Vector instructions that must have finished"),
-    Field("wait_store", 2, "Stores that must have finished"),
-    Field("stream_after", 2, "Stores that must have finished before DDR is read"),
-    *(
-        Field(f"argument_{i}", 1, f"The register added to dynamic field {i}", (0, ARGUMENTS - 1))
-        for i in range(4)
-    ),
-)
+
+def _l2(box: Any, writes: bool = False) -> Place:
+    return Place(Access.WRITES_L2 if writes else Access.READS_L2, box)
+
 
 MATMUL = Format(
     "matmul",
@@ -203,7 +180,7 @@ FIFO in place of L2; the next instruction must take all of it with `flags.from_e
     modes=(
         Field("flags", 1, "What the post-process applies", names=MatmulFlags),
         _SEGMENT,
-        Field("weights", 1, "The layout in DDR", names=Weights),
+        Field("weights", 1, "The layout in DDR", names=WeightCode),
     ),
     dynamic=(
         Field("ddr_offset", 4, "The first tile or page", multiple=64),
@@ -228,6 +205,47 @@ FIFO in place of L2; the next instruction must take all of it with `flags.from_e
         Field("requant_s", 4, "Two's complement, 18 bits with 12 of fraction", (0, 2**18 - 1)),
         Field("requant_r", 4, "Two's complement, 21 bits with 20 of fraction", (0, 2**21 - 1)),
     ),
+    implied={
+        "unit_lines": lambda f: select(f.weights, {it.code: it.lines for it in WEIGHT_FORMATS}),
+        "block_words": lambda f: select(f.output, BLOCK_WORDS),
+        "cores": lambda f: f.parallel_lane & (HEAD_PARALLEL - 1),
+        "sends": lambda f: f.to_sfu * f.blocks * BLOCK,
+    },
+    places={
+        "weights": Place(
+            Access.READS_DDR,
+            lambda f: Box(
+                f.ddr_offset,
+                f.unit_lines * LINE_BYTES,
+                (f.blocks, f.block_stride_lines * LINE_BYTES),
+                (f.groups, f.group_stride_lines * LINE_BYTES),
+            ),
+        ),
+        "source": _l2(lambda f: Box(f.src_reg, f.groups, (f.rows, f.src_pitch))),
+        "token scales": _l2(lambda f: Box(f.a_scale_reg, f.a_scale * 1, (f.rows, 1))),
+        "channel scales": _l2(lambda f: Box(f.w_scale_reg, f.w_scale * f.blocks * _VECTOR_WORDS)),
+        "biases": _l2(lambda f: Box(f.bias_reg, f.bias * f.blocks * _VECTOR_WORDS)),
+        "destination": _l2(
+            lambda f: Box(
+                f.dest_reg, (f.to_sfu == 0) * f.blocks * f.block_words, (f.rows, f.dest_pitch)
+            ),
+            writes=True,
+        ),
+        "row results": _l2(lambda f: Box(f.e_max_reg, f.findemax * 1, (f.rows, 1)), writes=True),
+    },
+    rules=(
+        Rule("the engine takes {gemm_rows} rows", lambda f: f.rows <= f.gemm_rows, (Opcode.GEMM,)),
+        Rule("the engine takes {gemv_rows} rows", lambda f: f.rows <= f.gemv_rows, (Opcode.GEMV,)),
+        Rule(
+            "parallel_lane must select 1 to {gemv_cores} cores",
+            lambda f: (f.cores != 0) & (f.cores <= f.gemv_cores),
+            (Opcode.GEMV,),
+        ),
+        Rule(
+            "the direct FIFO carries one row of BF16",
+            lambda f: (f.to_sfu == 0) | (f.rows == 1) & (f.output == Output.BF16),
+        ),
+    ),
 )
 
 LOAD = Format(
@@ -245,6 +263,19 @@ LOAD = Format(
         Field("dest_reg", 2, "The first row"),
         Field("dest_pitch", 2, "From row to row"),
     ),
+    implied={},
+    places={
+        "DDR source": Place(
+            Access.READS_DDR,
+            lambda f: Box(
+                f.ddr_offset, f.lines * LINE_BYTES, (f.rows, f.ddr_pitch_lines * LINE_BYTES)
+            ),
+        ),
+        "destination": _l2(
+            lambda f: Box(f.dest_reg, 2 * f.lines, (f.rows, f.dest_pitch)), writes=True
+        ),
+    },
+    rules=(),
 )
 
 STORE = Format(
@@ -267,7 +298,44 @@ DDR has answered the last write. Each row starts on a multiple of 32 bytes in DD
         Field("src_plane", 2, "From plane to plane"),
         Field("src_pitch", 2, "From row to row"),
     ),
+    implied={"row_words": lambda f: ceil_div(f.row_bytes, WORD_BYTES)},
+    places={
+        "source": _l2(
+            lambda f: Box(f.src_reg, f.row_words, (f.planes, f.src_plane), (f.rows, f.src_pitch))
+        ),
+        "DDR destination": Place(
+            Access.WRITES_DDR,
+            lambda f: Box(
+                f.ddr_offset,
+                f.row_bytes,
+                (f.planes, f.ddr_plane_bytes),
+                (f.rows, f.ddr_pitch_bytes),
+            ),
+        ),
+    },
+    rules=(
+        Rule("a row scalar has 2 bytes", lambda f: (f.scalar == 0) | (f.row_bytes == 2)),
+        Rule(
+            "other rows must start on multiples of 32 bytes",
+            lambda f: (
+                f.scalar
+                | (((f.ddr_offset | f.ddr_plane_bytes | f.ddr_pitch_bytes) & (WORD_BYTES - 1)) == 0)
+            ),
+        ),
+    ),
 )
+
+
+def _of_opcode(member: str) -> Any:
+    return lambda f: select(
+        f.opcode, {op: int(getattr(it, member)) for op, it in VECTOR_OPS.items()}
+    )
+
+
+def _rows(f: Any, name: str, words: Any) -> Box:
+    reg, pitch, step = (getattr(f, f"{name}_{part}") for part in ("reg", "pitch", "step"))
+    return Box(reg, words, (f.tokens, pitch), (f.heads, step))
+
 
 VECTOR = Format(
     "vector",
@@ -328,57 +396,41 @@ within `E(b) − 7…E(b)`, and its word gets the group exponent `e − E(b) + 7
         Field("row_factor", 2, "BF16: multiplies the row result"),
         Field("window", 2, "The sliding window, or 0"),
     ),
+    implied={
+        **{member: _of_opcode(member) for member in VectorOp._fields},
+        "read_words": lambda f: select(
+            f.result == Result.INT8,
+            {True: 2 * ceil_div(f.length, GROUP), False: ceil_div(f.length, LANES)},
+        ),
+        "written_words": lambda f: select(
+            f.result, {Result.BF16: f.read_words, Result.INT8: f.read_words // 2}
+        ),
+        "b_is_matrix": lambda f: (f.role != Role.UNUSED) & (f.operand == Operand.MATRIX),
+        "b_words": lambda f: (
+            (f.role != Role.UNUSED)
+            * select(f.operand, {Operand.ROW: 1, Operand.MATRIX: f.read_words})
+        ),
+        "takes": lambda f: f.from_engine * f.length,
+    },
+    places={
+        "source": _l2(lambda f: _rows(f, "src", (f.from_engine == 0) * f.read_words)),
+        "b": _l2(lambda f: _rows(f, "b", f.b_words)),
+        "destination": _l2(lambda f: _rows(f, "dest", f.written_words), writes=True),
+        "row results": _l2(lambda f: _rows(f, "row", f.row_result * 1), writes=True),
+    },
+    rules=(
+        Rule(
+            "a reference cannot be a matrix",
+            lambda f: f.operand != Operand.MATRIX,
+            tuple(opcode for opcode, it in VECTOR_OPS.items() if it.role == Role.REFERENCE),
+        ),
+        Rule(
+            "the direct FIFO brings one row",
+            lambda f: (f.from_engine == 0) | (f.tokens == 1) & (f.heads == 1),
+        ),
+    ),
 )
 
-
-class Role(enum.IntEnum):
-    """What a vector operation does with `b`."""
-
-    UNUSED = 0
-    ADD = 1
-    MULTIPLY = 2
-    REFERENCE = 3
-
-
-class Result(enum.IntEnum):
-    """What it writes to `dest_reg`."""
-
-    NONE = 0
-    BF16 = 1
-    INT8 = 2
-
-
-class RowResult(enum.IntEnum):
-    ABSMAX = 0
-    MAX = 1
-    SUM = 2
-    TOKEN_SCALE = 3
-
-
-@dataclass(frozen=True)
-class VectorOp:
-    function: Function
-    role: Role
-    result: Result
-    row_result: RowResult
-
-
-_F, _B, _Y, _R = Function, Role, Result, RowResult
-VECTOR_OPS = {
-    Opcode.CVO_ADD: VectorOp(_F.IDENTITY, _B.ADD, _Y.BF16, _R.ABSMAX),
-    Opcode.CVO_SCALE: VectorOp(_F.IDENTITY, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
-    Opcode.CVO_EXP: VectorOp(_F.EXP, _B.ADD, _Y.BF16, _R.SUM),
-    Opcode.CVO_GELU: VectorOp(_F.GELU, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
-    Opcode.CVO_SILU: VectorOp(_F.SILU, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
-    Opcode.CVO_RECIP: VectorOp(_F.RECIP, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
-    Opcode.CVO_RSQRT: VectorOp(_F.RSQRT, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
-    Opcode.CVO_REDUCE_SUM: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.SUM),
-    Opcode.CVO_REDUCE_SQUARES: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.SUM),
-    Opcode.CVO_REDUCE_MAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.MAX),
-    Opcode.CVO_REDUCE_ABSMAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.ABSMAX),
-    Opcode.CVO_QUANT: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.INT8, _R.TOKEN_SCALE),
-    Opcode.CVO_PACK: VectorOp(_F.IDENTITY, _B.MULTIPLY, _Y.INT8, _R.ABSMAX),
-}
 
 FORMATS = {
     Opcode.GEMM: MATMUL,
@@ -387,11 +439,7 @@ FORMATS = {
     Opcode.STORE: STORE,
     **dict.fromkeys(VECTOR_OPS, VECTOR),
 }
-
-
-def max_rows(opcode: Opcode, hardware: Hardware) -> int:
-    """The most rows that one matmul instruction may have."""
-    return (hardware.gemm if opcode == Opcode.GEMM else hardware.gemv).max_rows
+ALL_FORMATS = tuple(dict.fromkeys(FORMATS.values()))
 
 
 def encode(opcode: Opcode, **fields: int) -> bytes:

@@ -39,7 +39,9 @@ def to_bf16(values: ArrayLike) -> NDArray[np.uint16]:
     """`rn` of each value, as bit patterns."""
     exact = np.asarray(values, np.float64)
     bits = np.abs(exact).view(np.int64)
-    rounded = (bits + ((1 << 44) - 1) + (bits >> 45 & 1) >> 45) - (1023 - 127 << 7)
+    dropped_bits, half = 52 - 7, 1 << (52 - 7 - 1)
+    is_odd = (bits >> dropped_bits) & 1
+    rounded = ((bits + (half - 1) + is_odd) >> dropped_bits) - ((1023 - 127) << 7)
     signed = np.minimum(rounded, BF16_MAX) | np.where(exact < 0, 0x8000, 0)
     return np.where(np.abs(exact) < 2.0**-126, 0, signed).astype(np.uint16)
 

@@ -1,17 +1,34 @@
 """What a device is given, and what it gives back."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from twinmac.errors import TwinmacError
-from twinmac.spec.isa import INSTRUCTION_BYTES, MAX_INSTRUCTIONS
+from twinmac.spec.instruction import ARGUMENTS, INSTRUCTION_BYTES
+from twinmac.spec.isa import MAX_INSTRUCTIONS
+
+
+class Label(NamedTuple):
+    """What an instruction is for."""
+
+    step: str
+    layer: int | None = None
+
+    def __str__(self) -> str:
+        return self.step if self.layer is None else f"layer {self.layer} {self.step}"
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     code: bytes
     hardware_hash: int
+    labels: tuple[Label, ...] = field(default=(), repr=False)
+    """For people: one for each instruction, or none."""
 
     def __len__(self) -> int:
         return len(self.code) // INSTRUCTION_BYTES
@@ -28,6 +45,15 @@ class Program:
                 f"no program has {len(self.code)} bytes: "
                 f"one holds {MAX_INSTRUCTIONS:,} instructions of {INSTRUCTION_BYTES} at most"
             )
+
+
+def require_arguments(arguments: Sequence[int]) -> NDArray[np.uint32]:
+    """All the argument registers, with `arguments` from register 1 on."""
+    if len(arguments) >= ARGUMENTS:
+        raise TwinmacError(f"{len(arguments)} arguments are too many: pass at most {ARGUMENTS - 1}")
+    registers = np.zeros(ARGUMENTS, np.int64)
+    registers[1 : 1 + len(arguments)] = arguments
+    return registers.astype(np.uint32)
 
 
 @dataclass(frozen=True)

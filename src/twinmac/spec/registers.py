@@ -19,7 +19,8 @@ the AXI4 masters `m0_axi_*`…, 128 bits wide with `ADDRESS_BITS` of address and
 import enum
 from dataclasses import dataclass
 
-from twinmac.spec.isa import ARGUMENTS, SEGMENTS
+from twinmac.spec.instruction import ARGUMENTS
+from twinmac.spec.isa import SEGMENTS
 
 MAGIC = 0x54574D43
 ADDRESS_BITS = 40

@@ -6,21 +6,15 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.compiler.cycles import predict
+from twinmac.devices.device import require_segment, require_span
 from twinmac.devices.emulator import state
 from twinmac.devices.emulator.threads import MAX_THREADS, Threads, default_threads
 from twinmac.errors import TwinmacError, require_range
 from twinmac.spec import isa
 from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
-from twinmac.spec.layout import BLOCK, LINE_BYTES, WORD_BYTES
-from twinmac.spec.program import DeviceFaultError, Fault, Program, Report
-
-
-def _zeros(size_bytes: int) -> NDArray[np.uint8]:
-    """On cache lines of their own."""
-    memory = np.zeros(size_bytes + 2 * LINE_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % LINE_BYTES :][:size_bytes]
+from twinmac.spec.layout import BLOCK, WORD_BYTES, zero_lines
+from twinmac.spec.program import DeviceFaultError, Fault, Program, require_arguments
 
 
 @cache
@@ -33,9 +27,10 @@ class Emulator:
 
     It refuses what the hardware refuses, and a store to an attached segment is an `AXI_WRITE`
     fault. Like the hardware it does not notice a missing wait, or results that overlap their
-    operands: `compiler.verify` does.
+    operands: the assembler does.
 
-    `l2` is L2's words and `exponents` their group exponents. Change both only in place.
+    It counts no cycles. `l2` is L2's words and `exponents` their group exponents: change
+    both only in place.
     """
 
     def __init__(self, hardware: Hardware, threads: int | None = None) -> None:
@@ -43,36 +38,34 @@ class Emulator:
         threads = default_threads() if threads is None else threads
         require_range("threads", threads, 1, MAX_THREADS)
         words = hardware.memory.l2_words
-        self.l2 = _zeros(words * WORD_BYTES).reshape(words, WORD_BYTES)
-        self.exponents = _zeros(words)
+        self.l2 = zero_lines(words * WORD_BYTES).reshape(words, WORD_BYTES)
+        self.exponents = zero_lines(words)
         self._segments: dict[int, NDArray[np.uint8]] = {}
 
         self._memories = {
             "l2": self.l2,
             "exponents": self.exponents,
-            "fifo": _zeros(2 * BLOCK * isa.MAX_COUNT),
+            "fifo": zero_lines(2 * BLOCK * isa.MAX_COUNT),
             "functions": _function_tables(),
-            "arguments": np.zeros(isa.ARGUMENTS, np.int64),
-            "operation": _zeros(state.OPERATION.itemsize),
-            "progress": _zeros(state.PROGRESS.itemsize),
-            "workspaces": _zeros(threads * state.WORKSPACE_BYTES),
+            "arguments": require_arguments(()),
+            "operation": zero_lines(state.OPERATION.itemsize),
+            "progress": zero_lines(state.PROGRESS.itemsize),
+            "scratches": zero_lines(threads * state.SCRATCH_BYTES),
         }
-        self._machine = _zeros(state.MACHINE.itemsize).view(state.MACHINE).reshape(())
+        self._machine = zero_lines(state.MACHINE.itemsize).view(state.MACHINE).reshape(())
         for name, memory in self._memories.items():
             self._machine[name] = memory.ctypes.data
-        self._machine["gemm_rows"] = hardware.gemm.max_rows
-        self._machine["gemv_rows"] = hardware.gemv.max_rows
-        self._machine["gemv_cores"] = hardware.gemv.cores
-        self._machine["l2_words"] = words
+        for name, limit in (hardware.limits | {"l2_words": words}).items():
+            self._machine[name] = limit
         self._threads = Threads(threads, self._machine, owner=self._memories)
 
     def allocate(self, segment: int, size_bytes: int) -> None:
-        if size_bytes % LINE_BYTES or size_bytes < 0:
-            raise TwinmacError(f"a segment of {size_bytes} bytes: use a multiple of {LINE_BYTES}")
-        self._place(segment, _zeros(size_bytes))
+        require_segment(segment, size_bytes)
+        self._place(segment, zero_lines(size_bytes))
 
     def attach(self, segment: int, contents: NDArray[np.uint8]) -> None:
         memory = np.ascontiguousarray(contents).reshape(-1).view(np.uint8)
+        require_segment(segment, memory.size)
         memory.flags.writeable = False
         self._place(segment, memory)
 
@@ -86,23 +79,17 @@ class Emulator:
     def read(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
         return self._span(segment, offset, size_bytes).copy()
 
-    def run(
-        self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
-    ) -> Report:
+    def run(self, program: Program, arguments: Sequence[int] = ()) -> None:
         program.require_loadable(self.hardware.hash)
-        require_range("arguments", len(arguments), 0, isa.ARGUMENTS - 1)
         machine = self._machine
         machine["code"] = np.frombuffer(program.code, np.uint8).ctypes.data
         machine["instructions"] = len(program)
-        registers = self._memories["arguments"]
-        registers[:] = 0
-        registers[1 : 1 + len(arguments)] = arguments
+        self._memories["arguments"][:] = require_arguments(arguments)
         self._memories["progress"][:] = 0
         fault = self._threads.run()
         if fault != Fault.NONE:
             progress = self._memories["progress"].view(state.PROGRESS)
             raise DeviceFaultError(fault, int(progress["counter"][0]))
-        return predict(program, arguments, self.hardware, trace)
 
     def close(self) -> None:
         self._threads.close()
@@ -110,7 +97,6 @@ class Emulator:
             self.allocate(segment, 0)
 
     def _place(self, segment: int, memory: NDArray[np.uint8]) -> None:
-        require_range("segment", segment, 0, isa.SEGMENTS - 1)
         self._segments[segment] = memory
         self._machine["segment_base"][segment] = memory.ctypes.data
         self._machine["segment_bytes"][segment] = memory.size
@@ -118,9 +104,5 @@ class Emulator:
 
     def _span(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
         memory = self._segments.get(segment, np.empty(0, np.uint8))
-        if not 0 <= offset <= offset + size_bytes <= memory.size:
-            raise TwinmacError(
-                f"{size_bytes} bytes at {offset} lie outside segment {segment}, "
-                f"which has {memory.size}"
-            )
+        require_span(segment, memory.size, offset, size_bytes)
         return memory[offset : offset + size_bytes]

@@ -5,7 +5,8 @@ from itertools import accumulate
 import numpy as np
 
 from twinmac.spec import isa
-from twinmac.spec.config import GemmConfig
+from twinmac.spec.config import GemmConfig, Hardware
+from twinmac.spec.instruction import Format, Unit
 from twinmac.spec.layout import BLOCK, LANES, LINE_BYTES
 
 MAX_ROWS = GemmConfig(arrays=4).max_rows
@@ -15,10 +16,13 @@ PACKED_BYTES = 40
 """One group of one row as the dot product wants it: its values, a correction and its exponent."""
 
 
-def flags(form: isa.Format) -> dict[str, int]:
-    """The bit of each flag that a format has."""
-    names = form.modes[0].names
-    return {name: int(bit) for name, bit in names.__members__.items()} if names else {}
+LIMITS = tuple(Hardware().limits)
+
+
+def members(form: Format) -> list[str]:
+    """What decoding an instruction of this format gives."""
+    fields = (field.name for field in form.offsets)
+    return list(dict.fromkeys(["unit", "sends", "takes", *fields, *form.flags, *form.implied]))
 
 
 def _integers(*names: str) -> list[tuple[str, str]]:
@@ -27,9 +31,7 @@ def _integers(*names: str) -> list[tuple[str, str]]:
 
 OPERATION = np.dtype(
     _integers(
-        *(field.name for form in isa.FORMATS.values() for field in form.offsets),
-        *(name for form in isa.FORMATS.values() for name in flags(form)),
-        *("unit", "function", "role", "result", "reduction"),  # what the opcode implies
+        *(name for form in isa.ALL_FORMATS for name in members(form)),
         "serial",  # differs from that of every earlier operation
         "tasks",  # the parts in which it is run
         "task_clocks",  # roughly what one of them costs the host
@@ -43,8 +45,8 @@ OPERATION = np.dtype(
 MACHINE = np.dtype(
     [
         *_integers("l2", "exponents", "fifo", "functions", "arguments", "code"),
-        *_integers("operation", "progress", "workspaces"),
-        *_integers("l2_words", "gemm_rows", "gemv_rows", "gemv_cores"),
+        *_integers("operation", "progress", "scratches"),
+        *_integers("l2_words", *LIMITS),
         *_integers("instructions", "threads"),
         ("segment_base", "i8", isa.SEGMENTS),
         ("segment_bytes", "i8", isa.SEGMENTS),
@@ -56,7 +58,7 @@ MACHINE = np.dtype(
 PROGRESS = np.dtype(
     [
         *_integers("counter", "tasks_left", "fifo_length"),
-        ("issued", "i8", len(isa.Unit)),
+        ("issued", "i8", len(Unit)),
     ]
 )
 """How far a run has come. All zeros is its start."""
@@ -64,8 +66,8 @@ PROGRESS = np.dtype(
 PAUSED = -1
 """What the interpreter returns in place of a `Fault` when it has more to do."""
 
-# A workspace is one thread's own memory. These are the offsets of its parts.
-TICKET, FINISHED, PACKED_KEY, SUMS, PEAKS, VALUES, PACKED, WORKSPACE_BYTES = accumulate(
+# A *scratch* is one thread's own memory. These are the offsets of its parts.
+TICKET, FINISHED, PACKED_KEY, SUMS, PEAKS, VALUES, PACKED, SCRATCH_BYTES = accumulate(
     [
         2 * LINE_BYTES,  # the claims dealt to the thread
         2 * LINE_BYTES,  # the leader's counts the claims that followers have finished

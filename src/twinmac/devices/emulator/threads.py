@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.devices.emulator import native
 from twinmac.devices.emulator.state import PAUSED
+from twinmac.host.native import Kernel
 from twinmac.spec.program import Fault
 
 MAX_THREADS = 64
@@ -16,6 +16,8 @@ MAX_DEFAULT_THREADS = 8
 """Decode is bound by memory, and most matmuls have few blocks to share."""
 
 ALONE_PER_LOST_SECOND, LONGEST_ALONE_S = 10, 0.5
+
+_interpret = Kernel("devices/emulator/kernels/interpreter.py", "interpret")
 
 
 def default_threads() -> int:
@@ -33,7 +35,7 @@ class Threads:
     def __init__(self, count: int, machine: NDArray[np.void], owner: object) -> None:
         """`owner` holds the memories that `machine` points to: a follower can outlast a run."""
         self._machine, self._owner = machine, owner
-        self._interpret = native.interpreter()
+        self._enter(0)  # So that it is compiled now. There is no program yet.
         self._followers = [ThreadPoolExecutor(1, "emulator") for _ in range(1, count)]
         self._visits: dict[int, Future[int]] = {}
         self._alone_until = 0.0
@@ -60,4 +62,4 @@ class Threads:
             self._followers.pop().shutdown()
 
     def _enter(self, thread: int) -> int:
-        return self._interpret(self._machine.ctypes.data, thread)
+        return _interpret(self._machine.ctypes.data, thread)

@@ -7,7 +7,7 @@ import weakref
 from ctypes import c_bool, c_char_p, c_double, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,7 +105,7 @@ class Harness:
         )
         self._handle = self._functions["open"](settings)
         self._finalizer = weakref.finalize(self, self._functions["close"], self._handle)
-        self._axi_hz = clocks.axi_mhz * 1e6
+        self.axi_hz = clocks.axi_mhz * 1e6
         self._noise = np.random.default_rng(conditions.seed) if conditions.ddr_noise else None
         self._memories: dict[int, NDArray[np.uint8]] = {}
         self._allocations = 0
@@ -117,7 +117,7 @@ class Harness:
         self._clocked("write", offset, value)
 
     def wait(self, seconds: float) -> bool:
-        cycles = math.ceil(seconds * self._axi_hz)
+        cycles = math.ceil(seconds * self.axi_hz)
         return any(
             self._clocked("wait", min(left, _CYCLES_PER_CALL))
             for left in range(cycles, 0, -_CYCLES_PER_CALL)
@@ -140,41 +140,34 @@ class Harness:
     def map(self, address: int, memory: NDArray[np.uint8]) -> None:
         """Make `memory` the DDR at `address`."""
         self._memories[address] = memory
-        self._call("map", address, memory.ctypes.data, memory.size)
+        self.call("map", address, memory.ctypes.data, memory.size)
 
     def unmap(self, address: int) -> None:
-        self._call("unmap", address)
+        self.call("unmap", address)
         del self._memories[address]
-
-    def fail(self, direction: Literal["read", "write"], after_bursts: int = 0) -> None:
-        """Answer one burst with SLVERR, once `after_bursts` more in that direction have passed."""
-        self._call("fail", direction == "write", after_bursts)
-
-    def silence(self, seconds: float, after_bursts: int = 0) -> None:
-        """Take and answer nothing for a time, once `after_bursts` more have been requested."""
-        self._call("silence", after_bursts, math.ceil(seconds * self._axi_hz))
 
     def record(self, enabled: bool) -> None:
         """Forget the trace so far, and say whether to keep one from now on."""
-        self._call("record", enabled)
+        self.call("record", enabled)
 
     def events(self) -> NDArray[np.uint64]:
         """Rows of (core clock of the run, `activity` port), wherever a unit started or finished."""
-        events = np.empty((self._call("events", None), 2), np.uint64)
-        self._call("events", events.ctypes.data)
+        events = np.empty((self.call("events", None), 2), np.uint64)
+        self.call("events", events.ctypes.data)
         return events
 
     def close(self) -> None:
         self._finalizer()
 
-    def _call(self, name: str, *arguments: object) -> Any:
+    def call(self, name: str, *arguments: object) -> Any:
+        """One of the functions of `cpp/harness.cpp`."""
         if not self._finalizer.alive:
             raise TwinmacError("the simulator is closed: open it again")
         return self._functions[name](self._handle, *arguments)
 
     def _clocked(self, name: str, *arguments: int) -> Any:
-        result = self._call(name, *arguments)
-        if violation := self._call("violation"):
+        result = self.call(name, *arguments)
+        if violation := self.call("violation"):
             raise BusViolationError(f"the simulated hardware is at fault: {violation.decode()}")
         return result
 

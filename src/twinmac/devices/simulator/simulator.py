@@ -11,7 +11,8 @@ from twinmac.devices.driver import WATCHDOG_CYCLES, Driver, check_identity
 from twinmac.devices.simulator.build import simulator_library
 from twinmac.devices.simulator.harness import Conditions, Harness
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import FORMATS, INSTRUCTION_BYTES, Opcode, Unit
+from twinmac.spec.instruction import INSTRUCTION_BYTES, Unit
+from twinmac.spec.isa import FORMATS, Opcode
 from twinmac.spec.program import Program, Report, Span
 
 
@@ -19,7 +20,6 @@ class Simulator(Driver):
     """The RTL of `hardware`, built on first use.
 
     `waveform` names a VCD file, which is complete after `close`. `timeout_s` is simulated time.
-    `harness.fail` and `harness.silence` make DDR misbehave.
     """
 
     def __init__(

@@ -51,7 +51,7 @@ def repeated(w_hi: int, w_lo: int, activation: int, depth: int) -> list[Inputs]:
 
 def _stimulus(config: DualMacConfig, depth: int) -> Iterator[Inputs]:
     """Each lane's extremes at full depth; then random sums, with gaps and flushes."""
-    weight, activation = 1 << config.weight_bits - 1, 1 << config.activation_bits - 1
+    weight, activation = 1 << (config.weight_bits - 1), 1 << (config.activation_bits - 1)
     for w_hi in (-weight, weight - 1):
         for w_lo in (-weight, weight - 1):
             yield from repeated(w_hi, w_lo, -activation, min(depth, _MAX_TEST_DEPTH))

@@ -1,17 +1,16 @@
-"""Matmuls for the testbenches, with results worked out in integers and fractions."""
+"""Matmuls for the testbenches, with the results that `spec.interpreter` defines."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.export.bundles.scaler import scale_exactly
-from twinmac.spec import numbers
+from twinmac.spec.interpreter import requantise, rescale, value
 from twinmac.spec.isa import MatmulFlags, Output
-from twinmac.spec.layout import BLOCK, GROUP, pack_tiles
-from twinmac.spec.numbers import MAX_GROUP_EXPONENT, RESCALE_BITS, from_bf16, to_bf16
+from twinmac.spec.layout import BLOCK, GROUP
+from twinmac.spec.numbers import MAX_GROUP_EXPONENT, to_bf16
+from twinmac.spec.weights import INT4
 
 
 @dataclass(frozen=True)
@@ -58,33 +57,22 @@ class Matmul:
         return len(self.activations), len(self.weights) // BLOCK, self.weights.shape[1]
 
     def tiles(self) -> bytes:
-        return pack_tiles(self.weights.reshape(len(self.weights), -1), self.sub_scales).tobytes()
+        return INT4.pack(self.weights.reshape(len(self.weights), -1), self.sub_scales).tobytes()
 
     def sums(self) -> NDArray[np.int64]:
         """`[rows, channels]`, like the two below."""
         dots = np.einsum("mgk,ngk->mng", self.activations, self.weights, dtype=np.int64)
-        return (dots * self.sub_scales << self.exponents[:, None]).sum(axis=2)
+        return ((dots * self.sub_scales) << self.exponents[:, None]).sum(axis=2)
 
     def scaled(self) -> NDArray[np.uint16]:
-        """The BF16 results. Each product is exact in float64."""
-        mantissa, exponent = np.frexp(self.sums())
-        y = np.ldexp(np.trunc(mantissa * 2**RESCALE_BITS), exponent - RESCALE_BITS)
-        if self.flags & MatmulFlags.w_scale:
-            y *= from_bf16(self.channel_scales)
-        if self.flags & MatmulFlags.a_scale:
-            y *= from_bf16(self.token_scales)[:, None]
-        y = from_bf16(to_bf16(y)).astype(np.float64)
-        return to_bf16(y + from_bf16(self.biases) if self.flags & MatmulFlags.bias else y)
+        """The BF16 results."""
+        s = value(self.channel_scales) if self.flags & MatmulFlags.w_scale else 1
+        t = value(self.token_scales)[:, None] if self.flags & MatmulFlags.a_scale else 1
+        bias = value(self.biases) if self.flags & MatmulFlags.bias else 0
+        return to_bf16(rescale(self.sums(), s, t) + bias)
 
     def results(self) -> NDArray[Any]:
         """In the format of `output`."""
         if self.output != Output.INT8:
             return self.sums() if self.output == Output.RAW else self.scaled()
-        limit = 1 << numbers.REQUANT_INPUT_BITS - 1
-        y = np.ldexp(from_bf16(self.scaled()).astype(np.float64), self.requant_shift)
-        inputs = np.clip(np.rint(y), -limit, limit - 1)
-        s = Fraction(self.requant_s, 1 << numbers.REQUANT_S_FRACTION_BITS)
-        r = Fraction(self.requant_r, 1 << numbers.REQUANT_R_FRACTION_BITS)
-        return np.array(
-            [[scale_exactly(int(x), s, r, -128, 127) for x in row] for row in inputs], np.int8
-        )
+        return requantise(value(self.scaled()), self.requant_shift, self.requant_s, self.requant_r)

@@ -1,6 +1,6 @@
 """The whole NPU's bundle. Its testbench is a host and a DDR, and runs one small program."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,13 @@ from twinmac.export.npu import write_npu
 from twinmac.rtl.memory.axi import BEAT_BITS, BEAT_BYTES, AxiRead, AxiWrite
 from twinmac.spec import registers
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import BLOCK_WORDS, INSTRUCTION_BYTES, Opcode, Output, encode
-from twinmac.spec.layout import BLOCK, LINE_BYTES, TILE_LINES, WORD_BYTES
-from twinmac.spec.numbers import from_bf16, to_bf16
+from twinmac.spec.instruction import INSTRUCTION_BYTES
+from twinmac.spec.interpreter import Interpreter
+from twinmac.spec.isa import BLOCK_WORDS, Opcode, Output, encode
+from twinmac.spec.layout import BLOCK, LINE_BYTES, WORD_BYTES
+from twinmac.spec.numbers import to_bf16
+from twinmac.spec.program import Program
+from twinmac.spec.weights import INT4
 
 _ROWS, _GROUPS = 3, 2
 _FACTOR = 1.5
@@ -28,7 +32,7 @@ _ACTIVATIONS_REG, _SUMS_REG, _BF16_REG, _SCALED_REG = 0, 16, 96, 128
 def _program() -> list[bytes]:
     """The same matmul on each engine, the SFU on GEMV's result, and a store of both."""
     raw, bf16 = BLOCK_WORDS[Output.RAW], BLOCK_WORDS[Output.BF16]
-    matmul = {"ddr_offset": _TILES, "group_stride_lines": TILE_LINES, "wait_matrix": 1}
+    matmul = {"ddr_offset": _TILES, "group_stride_lines": INT4.lines, "wait_matrix": 1}
     matmul |= {"rows": _ROWS, "blocks": 1, "groups": _GROUPS}
     matmul |= {"src_reg": _ACTIVATIONS_REG, "src_pitch": _GROUPS}
 
@@ -59,13 +63,6 @@ def _program() -> list[bytes]:
     ]
 
 
-def _overlaid(memory: bytes, parts: dict[int, bytes]) -> bytes:
-    result = bytearray(memory)
-    for offset, part in parts.items():
-        result[offset : offset + len(part)] = part
-    return bytes(result)
-
-
 @dataclass(frozen=True)
 class _NpuTest:
     hardware: Hardware
@@ -73,14 +70,19 @@ class _NpuTest:
     def write(self, top: str, folder: Path) -> None:
         program = _program()
         matmul = Matmul.random(0, _ROWS, 1, _GROUPS)
-        matmul = replace(matmul, exponents=np.zeros_like(matmul.exponents))  # as LOAD leaves them
         assert len(program) * INSTRUCTION_BYTES <= _ACTIVATIONS
-        inputs = {0: b"".join(program), _ACTIVATIONS: matmul.activations.tobytes()}
-        before = _overlaid(np.random.default_rng(0).bytes(_END), inputs | {_TILES: matmul.tiles()})
-        scaled = to_bf16(from_bf16(matmul.scaled()) * _FACTOR)
-        after = _overlaid(before, {_SUMS: matmul.sums().tobytes(), _SCALED: scaled.tobytes()})
-        for name, memory in (("before", before), ("after", after)):
-            write_vectors(folder / f"{top}_{name}.hex", split(memory, BEAT_BYTES), BEAT_BITS)
+        device = Interpreter(self.hardware)
+        device.attach(0, ddr := np.random.default_rng(0).integers(0, 256, _END, np.uint8))
+        code = b"".join(program)
+        for offset, data in {
+            0: code,
+            _ACTIVATIONS: matmul.activations.tobytes(),
+            _TILES: matmul.tiles(),
+        }.items():
+            device.write(0, offset, np.frombuffer(data, np.uint8))
+        write_vectors(folder / f"{top}_before.hex", split(ddr.tobytes(), BEAT_BYTES), BEAT_BITS)
+        device.run(Program(code, self.hardware.hash))
+        write_vectors(folder / f"{top}_after.hex", split(ddr.tobytes(), BEAT_BYTES), BEAT_BITS)
 
         high, low = divmod(_BASE, 2**32)
         settings = {"program_low": low, "program_high": high, "program_length": len(program)}

@@ -25,7 +25,7 @@ def _expected(config: ScalerConfig, x: int, s: int, r: int) -> int:
 
 def _samples(rng: Random, bits: int) -> list[int]:
     """Signed values of every magnitude, and the extremes, in a random order."""
-    limit = 1 << bits - 1
+    limit = 1 << (bits - 1)
     values = [rng.randrange(-limit, limit) >> rng.randrange(bits) for _ in range(_RANDOM_VALUES)]
     values += [-limit, -1, 0, 1, limit - 1] * 20
     rng.shuffle(values)

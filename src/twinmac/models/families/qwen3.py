@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from twinmac.models.families import qwen2
-from twinmac.models.family import Source
+from twinmac.models.family import Stored
 from twinmac.models.graph import Graph
 from twinmac.models.settings import Settings
 
 
 def _graph(config: Settings) -> Graph:
-    return replace(qwen2.decoder(config.with_defaults(head_dim=128)), qk_norm=True)
+    return qwen2.stack(config.with_defaults(head_dim=128), qk_norm=True)
 
 
 FAMILY = replace(
@@ -18,7 +18,7 @@ FAMILY = replace(
     graph=_graph,
     layer_modules={
         **qwen2.FAMILY.layer_modules,
-        "q_norm": Source("self_attn.q_norm"),
-        "k_norm": Source("self_attn.k_norm"),
+        "q_norm": Stored("self_attn.q_norm"),
+        "k_norm": Stored("self_attn.k_norm"),
     },
 )

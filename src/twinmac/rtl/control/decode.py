@@ -11,15 +11,12 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import delay
-from twinmac.rtl.interfaces import INDEX_BITS, LINE_BITS, flag, instruction_layout
+from twinmac.rtl.interfaces import INDEX_BITS, LINE_BITS, instruction_layout
 from twinmac.spec import isa
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import Format, Opcode, Unit
-from twinmac.spec.layout import WORD_BYTES
+from twinmac.spec.instruction import ARGUMENTS, DYNAMIC_OFFSET_BYTES, Fields, Format, Unit
 
-_FORMATS = tuple(dict.fromkeys(isa.FORMATS.values()))
-
-ArgumentLookup = wiring.Signature({"number": Out(range(isa.ARGUMENTS)), "value": In(32)})
+ArgumentLookup = wiring.Signature({"number": Out(range(ARGUMENTS)), "value": In(32)})
 """`value` is one LUT memory from `number`."""
 
 UnitCounts = data.ArrayLayout(INDEX_BITS, len(Unit))
@@ -51,15 +48,15 @@ class Decoder(Component):
                 "arguments": Out(ArgumentLookup).array(4),
                 "waits": Out(UnitCounts),
                 "stream_after": Out(INDEX_BITS),
-                **{form.name: Out(instruction_layout(form)) for form in _FORMATS},
-                **{f"is_{form.name}": Out(1) for form in _FORMATS},
+                **{form.name: Out(instruction_layout(form)) for form in isa.ALL_FORMATS},
+                **{f"is_{form.name}": Out(1) for form in isa.ALL_FORMATS},
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         raw = delay(m, self.bits)
-        header, start = _fields(isa.MATMUL, raw), 8 * isa.DYNAMIC_OFFSET_BYTES
+        header, start = _fields(isa.MATMUL, raw), 8 * DYNAMIC_OFFSET_BYTES
         dynamic = []
         for slot, lookup in enumerate(self.arguments):
             m.d.comb += lookup.number.eq(getattr(header, f"argument_{slot}"))
@@ -72,36 +69,21 @@ class Decoder(Component):
         can_end = [delay(m, wait <= self.dispatched[u]) for u, wait in enumerate(waits)]
         can_end.append(delay(m, header.stream_after <= self.dispatched[Unit.STORE]))
 
-        for form in _FORMATS:
+        for form in isa.ALL_FORMATS:
             fields, out = _fields(form, bits), getattr(self, form.name)
             fields.index = self.index
             m.d.comb += [out[name].eq(getattr(fields, name)) for name, _ in out.shape()]
             opcodes = [op for op, its_form in isa.FORMATS.items() if its_form is form]
             rules = [fields.opcode.matches(*opcodes), *_limits(form, fields)]
-            holds = [delay(m, rule) for rule in (*rules, *self._combinations(form, out))]
+            holds = [delay(m, rule) for rule in (*rules, *self._rules(form, out))]
             m.d.sync += getattr(self, f"is_{form.name}").eq(Cat(holds, can_end).all())
         return m
 
-    def _combinations(self, form: Format, new: Any) -> Iterator[Value]:
-        """The rules that join several fields."""
-        if form is isa.MATMUL:
-            for opcode in (Opcode.GEMM, Opcode.GEMV):
-                yield (new.opcode != opcode) | (new.rows <= isa.max_rows(opcode, self.hardware))
-            cores = new.parallel_lane[: exact_log2(isa.HEAD_PARALLEL)]
-            has_cores = cores.matches(*range(1, self.hardware.gemv.cores + 1))
-            yield (new.opcode != Opcode.GEMV) | has_cores
-            one_bf16_row = (new.rows == 1) & (new.output == isa.Output.BF16)
-            yield ~flag(new, isa.MatmulFlags.to_sfu) | one_bf16_row
-        elif form is isa.STORE:
-            scalar = flag(new, isa.StoreFlags.scalar)
-            steps = new.ddr_offset | new.ddr_plane_bytes | new.ddr_pitch_bytes
-            yield scalar | ~steps[: exact_log2(WORD_BYTES)].any()
-            yield ~scalar | (new.row_bytes == 2)
-        elif form is isa.VECTOR:
-            by_reference = [c for c, op in isa.VECTOR_OPS.items() if op.role == isa.Role.REFERENCE]
-            yield ~new.opcode.matches(*by_reference) | (new.operand != isa.Operand.MATRIX)
-            one_row = (new.tokens == 1) & (new.heads == 1)
-            yield ~flag(new, isa.VectorFlags.from_engine) | one_row
+    def _rules(self, form: Format, new: Any) -> Iterator[Value]:
+        fields = Fields(form, new.__getattr__, **self.hardware.limits)
+        for rule in form.rules:
+            is_exempt = ~new.opcode.matches(*rule.opcodes) if rule.opcodes else 0
+            yield rule.holds(fields) | is_exempt
 
 
 def _limits(form: Format, fields: Any) -> Iterator[Value]:

@@ -13,14 +13,16 @@ from twinmac.rtl.blocks.resets import add_with_own_reset
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.control.decode import ArgumentLookup, Decoder, UnitCounts
 from twinmac.rtl.control.queue import Queue
-from twinmac.rtl.interfaces import INDEX_BITS, instruction_layout
+from twinmac.rtl.interfaces import INDEX_BITS, instruction_layout, of_weights
 from twinmac.rtl.matrix.feed import FeedJob, Target
 from twinmac.rtl.matrix.unit import MatrixInstruction
 from twinmac.rtl.memory.stream import StreamJob
 from twinmac.rtl.memory.weight_buffer import CheckedLine
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import STORE, VECTOR, Opcode, Unit, Weights
-from twinmac.spec.layout import LINE_BYTES, PAGE_LINES, TILE_LINES
+from twinmac.spec.instruction import Unit
+from twinmac.spec.isa import STORE, VECTOR, Opcode
+from twinmac.spec.layout import LINE_BYTES
+from twinmac.spec.weights import INT4
 
 _UNIT_SHAPES = {
     "matrix": MatrixInstruction,
@@ -124,7 +126,6 @@ class Dispatcher(Component):
     def _describe_reads(self, m: Module, new: Decoder, read: Any, feed: Any) -> None:
         """What a matrix instruction needs from DDR. A `LOAD`'s rows take the place of blocks."""
         matmul, load, extent = new.matmul, new.load, read.extent
-        paged = matmul.weights != Weights.INT4
         m.d.comb += [read.index.eq(self.index), feed.index.eq(self.index), feed.extent.eq(extent)]
         with m.If(new.is_load):
             m.d.comb += [
@@ -140,12 +141,12 @@ class Dispatcher(Component):
             m.d.comb += [
                 extent.blocks.eq(matmul.blocks),
                 extent.groups.eq(matmul.groups),
-                extent.lines.eq(Mux(paged, PAGE_LINES, TILE_LINES)),
+                extent.lines.eq(of_weights(matmul, lambda form: form.lines)),
                 read.segment.eq(matmul.segment),
                 read.offset_lines.eq(matmul.ddr_offset[exact_log2(LINE_BYTES) :]),
                 read.block_stride_lines.eq(matmul.block_stride_lines),
                 read.group_stride_lines.eq(matmul.group_stride_lines),
                 feed.target.eq(Mux(matmul.opcode == Opcode.GEMV, Target.GEMV, Target.GEMM)),
-                feed.paged.eq(paged),
-                feed.transposed.eq(matmul.weights == Weights.VALUES),
+                feed.packed.eq(matmul.weights != INT4.code),
+                feed.format.eq(of_weights(matmul, lambda form: 1 << form.code)),
             ]

@@ -13,7 +13,7 @@ from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import INDEX_BITS
 from twinmac.rtl.memory.axi import LINE_ADDRESS_BITS, ReadBurst
 from twinmac.rtl.memory.weight_buffer import CheckedLine
-from twinmac.spec.isa import INSTRUCTION_BYTES
+from twinmac.spec.instruction import INSTRUCTION_BYTES
 from twinmac.spec.layout import BURST_BYTES
 
 _PER_BURST = BURST_BYTES // INSTRUCTION_BYTES

@@ -7,16 +7,18 @@ from amaranth.lib import stream
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
+from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Level, lut_memory
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import LINE_BITS
-from twinmac.spec.layout import BLOCK, GROUP, TILE_LINES
+from twinmac.spec.layout import BLOCK, GROUP
+from twinmac.spec.weights import INT4
 
 WEIGHT_BITS = 4
 ACTIVATION = signed(8)
 SUB_SCALE = signed(8)
-WEIGHT_LINES = TILE_LINES - 1
+WEIGHT_LINES = INT4.lines - 1
 LINE_CHANNELS = BLOCK // WEIGHT_LINES
 CHANNEL_BITS = GROUP * WEIGHT_BITS
 
@@ -41,24 +43,18 @@ class _Channel(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-
-        def copy(value: Any, reset_less: bool = True) -> Signal:
-            near = Signal.like(value, name="near", reset_less=reset_less, attrs={"keep": "true"})
-            m.d.sync += near.eq(value)
-            return near
-
         # The line of sub-scales waits here, and each line of weights is stored with its own.
         sub_scales = Signal.like(self.new_sub_scales, reset_less=True)
-        with m.If(copy(self.sub_scales_next, reset_less=False)):
+        with m.If(local_copy(m, self.sub_scales_next)):
             m.d.sync += sub_scales.eq(self.new_sub_scales)
         line = self.write_address[: exact_log2(WEIGHT_LINES)]
         word = Cat(self.new_weights, sub_scales.word_select(line, SUB_SCALE.width))
         write, read = lut_memory(m, len(word), self.words)
         m.d.comb += [
-            write.en.eq(copy(self.write_enable)),
-            write.addr.eq(copy(self.write_address)),
+            write.en.eq(local_copy(m, self.write_enable)),
+            write.addr.eq(local_copy(m, self.write_address)),
             write.data.eq(delay(m, word, name="arrived")),
-            read.addr.eq(copy(self.read_address)),
+            read.addr.eq(local_copy(m, self.read_address)),
             Cat(self.weights, self.sub_scale).eq(delay(m, read.data)),
         ]
         return m

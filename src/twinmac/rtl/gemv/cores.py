@@ -50,11 +50,8 @@ class GemvCores(Component):
         )[sharing.last_core]
         owner = delay(m, Mux(sharing.head_parallel, read.row, in_turn), name="owner")
         latency = cores[0].read_latency
-        value = delay(
-            m,
-            Array(core.result for core in cores)[delay(m, owner, latency - 1)].as_value(),
-            name="value",
-        )
+        results: Any = Array(core.result for core in cores)
+        value = delay(m, results[delay(m, owner, latency - 1)].as_value(), name="value")
         for lane in reversed(range(LANES)):
             m.d.comb += queue.answer[lane].eq(value)
             value = delay(m, value) if lane else value

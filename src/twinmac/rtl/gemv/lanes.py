@@ -5,6 +5,7 @@ from typing import Any
 from amaranth import Cat, Const, Module, Signal, Value, signed
 from amaranth.lib.wiring import In, Out
 
+from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.tile_buffer import ACTIVATION, WEIGHT_BITS
@@ -61,8 +62,7 @@ class Lanes(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        build = Signal(reset_less=True, attrs={"keep": "true"})
-        m.d.sync += build.eq(self.load)
+        build = local_copy(m, self.load)
         for lane, port in enumerate(self.products):
             activation = self.activations.word_select(lane, ACTIVATION.width).as_signed()
             product = _product(m, build, activation, self.weights.word_select(lane, WEIGHT_BITS))

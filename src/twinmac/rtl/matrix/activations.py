@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Module, Mux
+from amaranth import Module
 from amaranth.lib import data, stream
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
@@ -11,8 +11,8 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
-from twinmac.rtl.interfaces import INDEX_BITS, L2_ADDRESS_BITS, instruction_layout
-from twinmac.spec.isa import MATMUL, Weights
+from twinmac.rtl.interfaces import INDEX_BITS, L2_ADDRESS_BITS, instruction_layout, of_weights
+from twinmac.spec.isa import MATMUL
 
 
 class ActivationReader(Component):
@@ -50,7 +50,7 @@ class ActivationReader(Component):
         port_bits = exact_log2(self.ports)
         rows = (matmul.rows + (self.ports - 1 - self.port)) >> port_bits
         skipped = sum(matmul.src_pitch << bit for bit in range(port_bits) if self.port >> bit & 1)
-        repeats = Mux(matmul.weights == Weights.INT4, passes, 2 * passes)
+        repeats = of_weights(matmul, lambda form: form.tiles * passes)
         m.d.comb += [
             *walker.describe(
                 (matmul.blocks, matmul.groups, repeats, delay(m, rows)),

@@ -11,7 +11,7 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import INDEX_BITS, LINE_BITS, Faulting
-from twinmac.rtl.matrix.unpacker import KvUnpacker
+from twinmac.rtl.matrix.unpacker import FORMAT_BITS, Unpacker
 from twinmac.rtl.memory.stream import Extent, extent_walker
 from twinmac.rtl.memory.weight_buffer import CheckedLine
 from twinmac.rtl.primitives.clock_gate import add_gated
@@ -24,12 +24,12 @@ class Target(enum.IntEnum, shape=2):
 
 
 FeedJob = data.StructLayout(
-    {"extent": Extent, "target": Target, "paged": 1, "transposed": 1, "index": INDEX_BITS}
+    {"extent": Extent, "target": Target, "packed": 1, "format": FORMAT_BITS, "index": INDEX_BITS}
 )
 
 
 class Feed(Component):
-    """A line a clock, in order, with KV pages turned into tiles on the way.
+    """A line a clock, in order, with every `packed` format turned into tiles on the way.
 
     It needs nothing from L2, so it runs ahead of the instructions as far as the engines' tile
     buffers let it. A line that DDR answered with an error is a fault of its instruction.
@@ -49,7 +49,7 @@ class Feed(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         job: Any = Signal.like(self.job.payload, reset_less=True)
-        unpacker, unpacking = KvUnpacker(), Signal()
+        unpacker, unpacking = Unpacker(), Signal()
         awake = add_gated(m, "unpacker", unpacker, unpacking, self.clearing)
         m.submodules.walker = walker = extent_walker()
         m.submodules.out = out = Fifo(
@@ -61,29 +61,29 @@ class Feed(Component):
             *walker.describe((extent.blocks, extent.groups, extent.lines)),
             walker.job.valid.eq(fire(self.job)),
             self.job.ready.eq(~busy),
-            unpacking.eq(busy & job.paged),
+            unpacking.eq(busy & job.packed),
         ]
         with m.If(~busy):
             m.d.sync += [job.eq(self.job.payload), busy.eq(self.job.valid)]
-        with m.Elif(~walker.step.valid & (unpacker.idle | ~job.paged)):
+        with m.Elif(~walker.step.valid & (unpacker.idle | ~job.packed)):
             m.d.sync += busy.eq(0)
 
         offered = self.lines.valid & walker.step.valid
-        taken = Mux(job.paged, unpacker.pages.ready, out.has_slack)
+        taken = Mux(job.packed, unpacker.units.ready, out.has_slack)
         m.d.comb += [
             self.lines.ready.eq(walker.step.valid & taken),
             walker.step.ready.eq(self.lines.valid & taken),
-            unpacker.pages.valid.eq(offered & job.paged & awake),
-            unpacker.pages.payload.eq(self.lines.payload.data),
-            unpacker.transposed.eq(job.transposed),
+            unpacker.units.valid.eq(offered & job.packed & awake),
+            unpacker.units.payload.eq(self.lines.payload.data),
+            unpacker.format.eq(job.format),
             unpacker.room.eq(out.has_slack),
             self.fault.index.eq(job.index),
         ]
         m.d.sync += self.fault.valid.eq(offered & self.lines.payload.error)
 
-        valid = Mux(job.paged, unpacker.tiles.valid, offered & out.has_slack)
-        paged_next = Mux(busy, job.paged, self.job.payload.paged)
-        line = choose(m, "line", paged_next, [self.lines.payload.data, unpacker.tiles.payload])
+        valid = Mux(job.packed, unpacker.tiles.valid, offered & out.has_slack)
+        packed_next = Mux(busy, job.packed, self.job.payload.packed)
+        line = choose(m, "line", packed_next, [self.lines.payload.data, unpacker.tiles.payload])
         m.d.comb += [
             out.i.valid.eq(delay(m, valid, reset=True)),
             out.i.payload.line.eq(line),

@@ -5,6 +5,7 @@ from typing import Any
 from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
+from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
@@ -19,6 +20,7 @@ from twinmac.rtl.interfaces import (
     L2Read,
     L2Write,
     instruction_layout,
+    of_weights,
 )
 from twinmac.rtl.matrix.activations import ActivationReader
 from twinmac.rtl.matrix.feed import Target
@@ -26,7 +28,7 @@ from twinmac.rtl.matrix.loader import Loader
 from twinmac.rtl.post.unit import PostUnit
 from twinmac.rtl.primitives.clock_gate import add_gated, pass_while
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import HEAD_PARALLEL, LOAD, MATMUL, Opcode, Weights
+from twinmac.spec.isa import HEAD_PARALLEL, LOAD, MATMUL, Opcode
 
 IN_FLIGHT = 4
 
@@ -149,7 +151,7 @@ class MatrixUnit(Component):
             jobs.i.valid.eq(start),
             job.rows.eq(matmul.rows),
             job.blocks.eq(matmul.blocks),
-            job.tiles.eq(matmul.groups << (matmul.weights != Weights.INT4)),
+            job.tiles.eq(of_weights(matmul, lambda form: matmul.groups << exact_log2(form.tiles))),
         ]
         if target == Target.GEMV:
             m.d.comb += [

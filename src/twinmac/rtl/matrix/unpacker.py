@@ -1,4 +1,4 @@
-"""Turns pages of the KV cache into tiles, so that attention runs on the ordinary engines."""
+"""Turns every other weight format into tiles: so far, the pages of the KV cache."""
 
 from typing import Any
 
@@ -11,8 +11,11 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Level, lut_memory
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.interfaces import LINE_BITS, WORD_BITS
-from twinmac.spec.layout import BLOCK, GROUP, TILE_LINES
+from twinmac.spec.layout import BLOCK, GROUP
+from twinmac.spec.weights import INT4, VALUES, WEIGHT_FORMATS
 
+FORMAT_BITS = len(WEIGHT_FORMATS)
+"""One for each format, by code."""
 ROTATE_LATENCY = 3
 _CHANNELS_PER_LINE = 4
 _BANK_SETS = 8
@@ -30,7 +33,7 @@ def _rotate(m: Module, word: Value, amount: Value, direction: int) -> Value:
     return word
 
 
-class KvUnpacker(Component):
+class Unpacker(Component):
     """One page in 64 clocks, which gives its `hi` tile and then its `lo` tile.
 
     Half a line a clock goes into 32 banks of bytes. For values, position `j` is first turned by `j`
@@ -38,7 +41,7 @@ class KvUnpacker(Component):
     Keys are channel by channel already and pass straight through. The channels then gather in a
     second buffer, four to a line, which is read once for each nibble.
 
-    Hold `transposed` until `idle`. A line leaves `LATENCY` clocks after a clock with `room`.
+    Hold `format` until `idle`. A line leaves `LATENCY` clocks after a clock with `room`.
     """
 
     LATENCY = 2
@@ -46,8 +49,8 @@ class KvUnpacker(Component):
     def __init__(self) -> None:
         super().__init__(
             {
-                "pages": In(stream.Signature(LINE_BITS)),
-                "transposed": In(1),
+                "units": In(stream.Signature(LINE_BITS)),
+                "format": In(FORMAT_BITS),
                 "tiles": Out(stream.Signature(LINE_BITS, always_ready=True)),
                 "room": In(1),
                 "idle": Out(1),
@@ -59,7 +62,7 @@ class KvUnpacker(Component):
         # Each buffer has two pages. One level counts pages begun, the other pages complete.
         begun, whole, gathering, gathered = levels = [Level(2) for _ in range(4)]
         m.submodules += levels
-        m.d.sync += self.idle.eq(~(self.pages.valid | begun.any | gathering.any))
+        m.d.sync += self.idle.eq(~(self.units.valid | begun.any | gathering.any))
         valid, channel = self._transpose(m, begun, whole, gathering)
         self._split(m, valid, channel, gathering, gathered)
         return m
@@ -67,16 +70,16 @@ class KvUnpacker(Component):
     def _transpose(
         self, m: Module, begun: Level, whole: Level, gathering: Level
     ) -> tuple[Value, Value]:
-        filled = Signal(range(2 * BLOCK))
+        filled, transposed = Signal(range(2 * BLOCK)), self.format[VALUES.code]
         half, row, page = filled[0], filled[1:6], filled[6]
         may_fill = filled[:6].any() | begun.room
-        fills = self.pages.valid & may_fill
+        fills = self.units.valid & may_fill
         with m.If(fills):
             m.d.sync += filled.eq(filled + 1)
-        halves = [self.pages.payload[:WORD_BITS], self.pages.payload[WORD_BITS:]]
+        halves = [self.units.payload[:WORD_BITS], self.units.payload[WORD_BITS:]]
         word = choose(m, "half", half ^ fills, halves)
-        turned = _rotate(m, word, Mux(self.transposed, row, 0), 1)
-        place = delay(m, Mux(self.transposed, Cat(row, half, page), filled), ROTATE_LATENCY)
+        turned = _rotate(m, word, Mux(transposed, row, 0), 1)
+        place = delay(m, Mux(transposed, Cat(row, half, page), filled), ROTATE_LATENCY)
         places = [local_copy(m, place) for _ in range(_BANK_SETS)]
         writes = delay(m, fills, 1 + ROTATE_LATENCY, reset=True)
 
@@ -86,7 +89,7 @@ class KvUnpacker(Component):
         with m.If(takes):
             m.d.sync += taken.eq(taken + 1)
         m.d.comb += [
-            self.pages.ready.eq(half),
+            self.units.ready.eq(half),
             begun.push.eq(fills & ~filled[:6].any()),
             begun.pop.eq(delay(m, whole.pop, reset=True)),
             whole.push.eq(writes & places[0][:6].all()),
@@ -97,7 +100,7 @@ class KvUnpacker(Component):
         read_bytes = []
         for bank in range(GROUP):
             write, read = lut_memory(m, 8, 2 * BLOCK)
-            position = Mux(self.transposed, (bank - column)[:5], column)
+            position = Mux(transposed, (bank - column)[:5], column)
             m.d.comb += [
                 write.en.eq(writes),
                 write.addr.eq(places[bank * _BANK_SETS // GROUP]),
@@ -105,7 +108,7 @@ class KvUnpacker(Component):
                 read.addr.eq(local_copy(m, Cat(position, taken[5:]))),
             ]
             read_bytes.append(delay(m, read.data))
-        channel = _rotate(m, Cat(read_bytes), delay(m, Mux(self.transposed, column, 0)), -1)
+        channel = _rotate(m, Cat(read_bytes), delay(m, Mux(transposed, column, 0)), -1)
         return delay(m, takes, 2 + ROTATE_LATENCY, reset=True), channel
 
     def _split(
@@ -115,9 +118,9 @@ class KvUnpacker(Component):
         with m.If(valid):
             m.d.sync += count.eq(count + 1)
 
-        line, low, page = Signal(range(TILE_LINES)), Signal(), Signal()
+        line, low, page = Signal(range(INT4.lines)), Signal(), Signal()
         gives = gathered.any & self.room
-        tile_ends = line == TILE_LINES - 1
+        tile_ends = line == INT4.lines - 1
         with m.If(gives):
             m.d.sync += line.eq(Mux(tile_ends, 0, line + 1))
             with m.If(tile_ends):

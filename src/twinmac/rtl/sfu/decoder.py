@@ -47,7 +47,7 @@ def decode(m: Module, op: Any) -> Any:
                     reduction.quantises.eq(opcode == Opcode.CVO_QUANT),
                     reduction.squares.eq(opcode == Opcode.CVO_REDUCE_SQUARES),
                     reduction.exponentials.eq(opcode == Opcode.CVO_EXP),
-                    reduction.row_result.eq(kind.row_result),
+                    reduction.row_result.eq(kind.reduction),
                 ]
 
     def pieces(size: int) -> Any:

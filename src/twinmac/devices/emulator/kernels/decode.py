@@ -1,81 +1,125 @@
-"""From the 64 bytes of an instruction to an operation, by code made from the instruction table."""
+"""From the 64 bytes of an instruction to a checked operation, by code made from the ISA table."""
 
-from dataclasses import astuple
+from functools import partialmethod
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import boolean, uint8
+from numba import int64, uint8
 
 from twinmac.devices.emulator import state
-from twinmac.devices.emulator.kernels.lanes import (
-    INT64,
-    Function,
-    Record,
-    Typed,
-    kernel,
-    load,
-    primitive,
-    read,
-    write,
-)
+from twinmac.devices.emulator.kernels.lanes import INT64, Typed, load, primitive, read, write
+from twinmac.host.jit import Function, Record, inline, kernel
 from twinmac.spec import isa
-from twinmac.spec.isa import Opcode
-
-_KINDS = np.full((256, 4), -1, np.int8)
-"""The members of each opcode's `VectorOp`, or −1."""
-_KINDS[list(isa.VECTOR_OPS)] = [astuple(kind) for kind in isa.VECTOR_OPS.values()]
+from twinmac.spec.instruction import ARGUMENTS, Access, Fields, Format
+from twinmac.spec.program import Fault
+from twinmac.spec.table import FORMAT_NUMBERS
 
 
-def _decoder(form: isa.Format) -> Function:
-    @primitive(lambda *_: boolean)
-    def fill(builder: Any, _: Any, op: Typed, instruction: Typed, arguments: Typed) -> Any:
-        """Copy every field and flag to `op`, and say whether all are valid."""
+class _Number:
+    """An LLVM integer with the operators of a formula. A comparison gives 0 or 1."""
 
-        def number(base: Any, offset: Any, size_bytes: int) -> Any:
-            value = read(builder, builder.add(base, offset), ir.IntType(8 * size_bytes))
-            return builder.zext(value, INT64)
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder = builder
+        self.value = INT64(int(value)) if isinstance(value, int) else getattr(value, "value", value)
 
-        members, checks = {"unit": INT64(int(form.unit))}, []
-        for field, offset in form.offsets.items():
-            value = number(instruction.value, INT64(offset), field.size_bytes)
-            if field in form.dynamic:
-                register = members[f"argument_{form.dynamic.index(field)}"]
-                register = builder.urem(register, INT64(isa.ARGUMENTS))
-                argument = number(arguments.value, builder.mul(register, INT64(8)), 4)
-                value = builder.urem(builder.add(value, argument), INT64(2**32))
-            members[field.name] = value
-            low, high = map(INT64, field.valid)
-            remainder = builder.urem(value, INT64(field.multiple))
-            checks += [(low, value), (value, high), (remainder, INT64(0))]
-        for name, bit in state.flags(form).items():
-            members[name] = builder.udiv(builder.and_(members["flags"], INT64(bit)), INT64(bit))
+    def _apply(self, name: str, other: Any) -> "_Number":
+        builder, operands = self.builder, (self.value, _Number(self.builder, other).value)
+        if name[0] in "<>=!":
+            return _Number(builder, builder.zext(builder.icmp_signed(name, *operands), INT64))
+        return _Number(builder, getattr(builder, name)(*operands))
 
-        record, valid = builder.ptrtoint(op.value, INT64), ir.IntType(1)(1)
-        for name, value in members.items():
-            write(builder, builder.add(record, INT64(op.kind.offset(name))), value)
-        for less, more in checks:
-            valid = builder.and_(valid, builder.icmp_unsigned("<=", less, more))
-        return valid
+    def at(self, size_bytes: int = 8) -> "_Number":
+        """What lies at this address."""
+        loaded = read(self.builder, self.value, ir.IntType(8 * size_bytes))
+        return _Number(self.builder, self.builder.zext(loaded, INT64))
+
+
+_OPERATORS = {"add": "add", "radd": "add", "sub": "sub", "mul": "mul", "rmul": "mul"}
+_OPERATORS |= {"floordiv": "udiv", "and": "and_", "or": "or_"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "le": "<=", "ge": ">=", "gt": ">"}
+for _name, _instruction in _OPERATORS.items():
+    setattr(_Number, f"__{_name}__", partialmethod(_Number._apply, _instruction))
+
+
+def _decoder(form: Format) -> Function:
+    @primitive(lambda *_: int64)
+    def fill(builder: Any, _: Any, machine: Typed, op: Typed, instruction: Typed) -> Any:
+        """Give `op` every field, flag and implied value. Returns a `Fault`."""
+
+        def member(record: Typed, name: str) -> Any:
+            return _Number(builder, builder.ptrtoint(record.value, INT64)) + record.kind.offset(
+                name
+            )
+
+        code: Any = _Number(builder, instruction.value)
+        values = {
+            field.name: (code + at).at(field.size_bytes) for field, at in form.offsets.items()
+        }
+        for slot, field in enumerate(form.dynamic):
+            register = values[f"argument_{slot}"] & (ARGUMENTS - 1)
+            argument = (member(machine, "arguments").at() + register * 4).at(4)
+            values[field.name] = (values[field.name] + argument) & 0xFFFF_FFFF
+        limits = {name: member(machine, name).at() for name in state.LIMITS}
+        f = Fields(form, values.__getitem__, unit=form.unit, **limits)
+        for name in state.members(form):
+            write(builder, member(op, name).value, _Number(builder, getattr(f, name)).value)
+
+        def of_segment(name: str) -> Any:
+            return (member(machine, name) + (f.segment & (isa.SEGMENTS - 1)) * 8).at()
+
+        # In the order in which they take precedence.
+        needs: dict[Fault, list[Any]] = {
+            fault: []
+            for fault in (Fault.MALFORMED, Fault.DDR_BOUNDS, Fault.L2_BOUNDS, Fault.AXI_WRITE)
+        }
+        for field in form.offsets:
+            value, (low, high) = values[field.name], field.valid
+            is_multiple = (value & (field.multiple - 1)) == 0
+            needs[Fault.MALFORMED] += value >= low, value <= high, is_multiple
+        for rule in form.rules:
+            is_exempt = sum(f.opcode == it for it in rule.opcodes) == 0 if rule.opcodes else 0
+            needs[Fault.MALFORMED].append(rule.holds(f) | is_exempt)
+        for access, box in form.places.values():
+            if access.in_ddr:
+                needs[Fault.DDR_BOUNDS].append(box(f).end <= of_segment("segment_bytes"))
+            else:
+                needs[Fault.L2_BOUNDS].append(box(f).end <= member(machine, "l2_words").at())
+            if access == Access.WRITES_DDR:
+                needs[Fault.AXI_WRITE].append(of_segment("segment_writable"))
+
+        found = INT64(int(Fault.NONE))
+        for fault in reversed(needs):
+            for holds in needs[fault]:
+                found = builder.select(
+                    builder.trunc(holds.value, ir.IntType(1)), found, INT64(int(fault))
+                )
+        return found
 
     return fill
 
 
-_matmul, _load, _store, _vector = map(_decoder, (isa.MATMUL, isa.LOAD, isa.STORE, isa.VECTOR))
+def _chain(forms: tuple[Format, ...]) -> Function:
+    """Decodes with the format of this `number` among `forms`."""
+    first, others = _decoder(forms[0]), _chain(forms[1:]) if forms[1:] else _unknown
+
+    @inline
+    def decode_as(number: int, machine: Record, op: Record, instruction: int) -> int:
+        if number == 0:
+            return first(machine, op, instruction)
+        return others(number - 1, machine, op, instruction)
+
+    return decode_as
+
+
+@inline
+def _unknown(number: int, machine: Record, op: Record, instruction: int) -> int:
+    return Fault.MALFORMED.value
+
+
+_decode_as = _chain(isa.ALL_FORMATS)
 
 
 @kernel
-def decode(machine: Record, op: Record, instruction: int) -> bool:
-    """Fill `op` from the instruction at an address, and say whether each field is valid."""
-    opcode = load(instruction, uint8)
-    if _KINDS[opcode, 0] >= 0:
-        op.function, op.role = _KINDS[opcode, 0], _KINDS[opcode, 1]
-        op.result, op.reduction = _KINDS[opcode, 2], _KINDS[opcode, 3]
-        return _vector(op, instruction, machine.arguments)
-    if opcode == Opcode.LOAD:
-        return _load(op, instruction, machine.arguments)
-    if opcode == Opcode.STORE:
-        return _store(op, instruction, machine.arguments)
-    if opcode == Opcode.GEMM or opcode == Opcode.GEMV:
-        return _matmul(op, instruction, machine.arguments)
-    return False
+def decode(machine: Record, op: Record, instruction: int) -> int:
+    """Fill `op` from the instruction at an address. Returns the `Fault` that it has by itself."""
+    return _decode_as(FORMAT_NUMBERS[load(instruction, uint8)], machine, op, instruction)

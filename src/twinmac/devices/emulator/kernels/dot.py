@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from twinmac.devices.emulator.kernels.lanes import INT32, Typed, call, pick, primitive
-from twinmac.devices.emulator.native import host
+from twinmac.host.native import host
 
 INT8, INT16 = ir.IntType(8), ir.IntType(16)
 Values = Sequence[Any]

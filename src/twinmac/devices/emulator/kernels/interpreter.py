@@ -5,9 +5,10 @@ import numba
 from twinmac.devices.emulator import state
 from twinmac.devices.emulator.kernels import matmul, team, transfer, vector
 from twinmac.devices.emulator.kernels.decode import decode
-from twinmac.devices.emulator.kernels.lanes import Record, kernel, record_at
-from twinmac.spec.isa import INSTRUCTION_BYTES, Opcode, Unit
-from twinmac.spec.layout import BLOCK
+from twinmac.devices.emulator.kernels.lanes import record_at
+from twinmac.host.jit import Record, kernel
+from twinmac.spec.instruction import INSTRUCTION_BYTES, Unit
+from twinmac.spec.isa import Opcode
 from twinmac.spec.program import Fault
 
 MACHINE, OPERATION, PROGRESS = map(
@@ -19,32 +20,32 @@ TURN_CLOCKS = 100_000_000
 
 
 @kernel
-def _begin(machine: Record, op: Record, progress: Record) -> Fault:
-    """Make the next instruction the operation, unless the hardware would refuse it."""
-    if not decode(machine, op, machine.code + INSTRUCTION_BYTES * progress.counter):
-        return Fault.MALFORMED
+def _begin(machine: Record, op: Record, progress: Record) -> int:
+    """Make the next instruction the operation, or give the `Fault` that the hardware would."""
+    fault = decode(machine, op, machine.code + INSTRUCTION_BYTES * progress.counter)
     waits = op.wait_matrix, op.wait_vector, max(op.wait_store, op.stream_after)
     for unit, wait in enumerate(waits):
         if wait > progress.issued[unit]:
-            return Fault.MALFORMED
-    taken, sent = 0, 0
-    if op.unit == Unit.VECTOR:
-        fault, taken = vector.plan(machine, op), op.length if op.from_engine else 0
-    elif op.unit == Unit.STORE:
-        fault = transfer.plan_store(machine, op)
-    elif op.opcode == Opcode.LOAD:
-        fault = transfer.plan_load(machine, op)
-    else:
-        fault, sent = matmul.plan(machine, op), BLOCK * op.blocks if op.to_sfu else 0
-    if fault != Fault.NONE:
+            return Fault.MALFORMED.value
+    if fault:
         return fault
-    if taken != progress.fifo_length:
-        progress.counter -= taken == 0  # the matmul is the one left waiting
-        return Fault.STALL
+    if op.takes != progress.fifo_length:
+        if op.takes == 0:
+            progress.counter -= 1  # It is the matmul before that is left waiting.
+        return Fault.STALL.value
+
+    if op.unit == Unit.VECTOR:
+        vector.plan(op)
+    elif op.unit == Unit.STORE:
+        transfer.plan_store(op)
+    elif op.opcode == Opcode.LOAD:
+        transfer.plan_load(op)
+    else:
+        matmul.plan(machine, op)
     op.serial += 1
     progress.issued[op.unit] += 1
-    progress.tasks_left, progress.fifo_length = op.tasks, sent
-    return Fault.NONE
+    progress.tasks_left, progress.fifo_length = op.tasks, op.sends
+    return Fault.NONE.value
 
 
 @kernel
@@ -62,8 +63,8 @@ def interpret(machine_address: int, thread: int) -> int:
             return state.PAUSED
         if progress.tasks_left == 0:
             fault = _begin(machine, op, progress)
-            if fault != Fault.NONE:
-                return fault.value
+            if fault:
+                return fault
         first_task = op.tasks - progress.tasks_left
         tasks = min(progress.tasks_left, TURN_CLOCKS // op.task_clocks + 1)
         team.lead(machine, op, first_task, first_task + tasks)

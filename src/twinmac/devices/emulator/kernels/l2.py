@@ -2,15 +2,9 @@
 
 from numba import uint8
 
-from twinmac.devices.emulator.kernels.lanes import (
-    Record,
-    Vector,
-    inline,
-    lane_numbers,
-    store,
-    where,
-)
+from twinmac.devices.emulator.kernels.lanes import Vector, lane_numbers, store, where
 from twinmac.devices.emulator.kernels.numbers import INTS, to_bits
+from twinmac.host.jit import Record, inline
 from twinmac.spec.layout import WORD_BYTES
 
 

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,17 +15,10 @@ from numba.core.datamodel.registry import default_manager
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
-Function = Callable[..., Any]
+from twinmac.host.jit import Function
+
 Vector = Any
 """A value whose Numba type is a `Lanes`."""
-Record = Any
-"""One of the records of `state`, in place."""
-
-# No exceptions and no allocation, so the machine code needs nothing of Numba's to run.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
-_OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-kernel: Callable[[Function], Function] = numba.njit(**_OPTIONS)
-inline: Callable[[Function], Function] = numba.njit(**_OPTIONS, forceinline=True)
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 

@@ -5,13 +5,10 @@ from numba import float64, int8, int32, int64
 from twinmac.devices.emulator.kernels import l2, products
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
-    Record,
     Vector,
     clear,
     convert,
     full,
-    inline,
-    kernel,
     load,
     maximum,
     rint,
@@ -31,13 +28,12 @@ from twinmac.devices.emulator.kernels.numbers import (
     row_scalar,
     to_bits,
 )
-from twinmac.devices.emulator.state import PACKED_KEY, PEAKS, TASK_ROWS, WORKSPACE_BYTES
-from twinmac.spec import isa, numbers
-from twinmac.spec.isa import HEAD_PARALLEL, Opcode, Output, Weights
-from twinmac.spec.layout import BLOCK, LANES, LINE_BYTES, PAGE_LINES, TILE_LINES, WORD_BYTES
-from twinmac.spec.program import Fault
+from twinmac.devices.emulator.state import PACKED_KEY, PEAKS, SCRATCH_BYTES, TASK_ROWS
+from twinmac.host.jit import Record, inline, kernel
+from twinmac.spec import numbers
+from twinmac.spec.isa import Output
+from twinmac.spec.layout import BLOCK, LANES, WORD_BYTES
 
-BLOCK_WORDS = tuple(isa.BLOCK_WORDS[output] for output in Output)
 VECTOR_WORDS = BLOCK // LANES
 """Words of channel scales, or of biases, for one block."""
 
@@ -53,41 +49,19 @@ def _bands(op: Record) -> int:
 
 
 @kernel
-def plan(machine: Record, op: Record) -> Fault:
-    if op.rows > (machine.gemm_rows if op.opcode == Opcode.GEMM else machine.gemv_rows):
-        return Fault.MALFORMED
-    if op.opcode == Opcode.GEMV and not 1 <= op.parallel_lane % HEAD_PARALLEL <= machine.gemv_cores:
-        return Fault.MALFORMED
-    if op.to_sfu and (op.rows != 1 or op.output != Output.BF16):
-        return Fault.MALFORMED
-    lines = (op.blocks - 1) * op.block_stride_lines + (op.groups - 1) * op.group_stride_lines
-    lines += TILE_LINES if op.weights == Weights.INT4 else PAGE_LINES
-    if op.ddr_offset + LINE_BYTES * lines > machine.segment_bytes[op.segment]:
-        return Fault.DDR_BOUNDS
-
-    vector_words, row_words = VECTOR_WORDS * op.blocks, BLOCK_WORDS[op.output] * op.blocks
-    end = max(
-        op.src_reg + (op.rows - 1) * op.src_pitch + op.groups,
-        op.a_scale_reg + op.rows if op.a_scale else 0,
-        op.w_scale_reg + vector_words if op.w_scale else 0,
-        op.bias_reg + vector_words if op.bias else 0,
-        op.e_max_reg + op.rows if op.findemax else 0,
-        0 if op.to_sfu else op.dest_reg + (op.rows - 1) * op.dest_pitch + row_words,
-    )
-    if end > machine.l2_words:
-        return Fault.L2_BOUNDS
-
+def plan(machine: Record, op: Record) -> None:
     if op.findemax:
         for thread in range(machine.threads):
-            clear(machine.workspaces + WORKSPACE_BYTES * thread + PEAKS, PEAK_BYTES * op.rows)
+            clear(machine.scratches + SCRATCH_BYTES * thread + PEAKS, PEAK_BYTES * op.rows)
     op.tasks, rows = op.blocks * _bands(op), op.rows // _bands(op)
     op.task_clocks = op.groups * (FETCH_CLOCKS + ROW_CLOCKS * rows) + POST_PROCESS_CLOCKS * rows
-    return Fault.NONE
 
 
 @inline
 def _fixed(field: int, bits: int, fraction_bits: int) -> float:
-    return (field << 64 - bits >> 64 - bits) / (1 << fraction_bits)
+    """The value of a two's complement fixed-point field."""
+    spare_bits = 64 - bits
+    return ((field << spare_bits) >> spare_bits) / (1 << fraction_bits)
 
 
 @inline
@@ -95,20 +69,20 @@ def _requantise(op: Record, y: Vector) -> Vector:
     """The Scaler. Each of its products is exact in float64."""
     s = _fixed(op.requant_s, numbers.REQUANT_S_BITS, numbers.REQUANT_S_FRACTION_BITS)
     r = _fixed(op.requant_r, numbers.REQUANT_R_BITS, numbers.REQUANT_R_FRACTION_BITS)
-    shift = view(full(int8(op.requant_shift) + 1023 << 52, WIDE), float64)
-    limit = 1 << numbers.REQUANT_INPUT_BITS - 1
+    shift = view(full((int8(op.requant_shift) + 1023) << 52, WIDE), float64)
+    limit = 1 << (numbers.REQUANT_INPUT_BITS - 1)
     x = clamp(rint(convert(y, float64) * shift), -limit, limit - 1)
     return convert(convert(clamp(rint(rint(x * s) * r), -128, 127), int32), int8)
 
 
 @kernel
 def _post_process(
-    machine: Record, op: Record, workspace: int, block: int, first_row: int, rows: int
+    machine: Record, op: Record, scratch: int, block: int, first_row: int, rows: int
 ) -> None:
     one, output, pitch = full(1, FLOATS), op.output, op.dest_pitch
     a_scale, has_bias, findemax = op.a_scale, op.bias, op.findemax
     token_scales = l2.address(machine, op.a_scale_reg + first_row)
-    block_words = BLOCK_WORDS[output]
+    block_words = op.block_words
     reg = op.dest_reg + first_row * pitch + block * block_words
     start = machine.fifo + 2 * BLOCK * block if op.to_sfu else l2.address(machine, reg)
     for part in range(VECTOR_WORDS):
@@ -119,12 +93,12 @@ def _post_process(
         if has_bias:
             bias = from_bits(load(l2.address(machine, op.bias_reg + word), WORD))
         for row in range(rows):
-            sums = products.read_sums(workspace, row, LANES * part)
+            sums = products.read_sums(scratch, row, LANES * part)
             y = rescale(sums, s, row_scalar(token_scales + WORD_BYTES * row) if a_scale else one)
             if has_bias:
                 y = rn(y + bias)
             if findemax:
-                peaks = workspace + PEAKS + PEAK_BYTES * (first_row + row)
+                peaks = scratch + PEAKS + PEAK_BYTES * (first_row + row)
                 store(peaks, maximum(load(peaks, INTS), magnitude(y)))
             target = start + WORD_BYTES * row * pitch
             if output == Output.BF16:
@@ -139,17 +113,17 @@ def _post_process(
 
 
 @kernel
-def run(machine: Record, op: Record, workspace: int, first_task: int, end_task: int) -> None:
+def run(machine: Record, op: Record, scratch: int, first_task: int, end_task: int) -> None:
     for task in range(first_task, end_task):
         band, block = task // op.blocks, task % op.blocks
         first_row = op.rows * band // _bands(op)
         rows = op.rows * (band + 1) // _bands(op) - first_row
         key = op.serial << 16 | band
-        if load(workspace + PACKED_KEY, int64) != key:
-            store(workspace + PACKED_KEY, key)
-            products.pack(machine, op, workspace, first_row, rows)
-        products.sum_block(machine, op, workspace, block, rows)
-        _post_process(machine, op, workspace, block, first_row, rows)
+        if load(scratch + PACKED_KEY, int64) != key:
+            store(scratch + PACKED_KEY, key)
+            products.pack(machine, op, scratch, first_row, rows)
+        products.sum_block(machine, op, scratch, block, rows)
+        _post_process(machine, op, scratch, block, first_row, rows)
 
 
 @kernel
@@ -158,6 +132,6 @@ def write_e_max(machine: Record, op: Record) -> None:
     for row in range(op.rows):
         magnitudes = full(0, INTS)
         for thread in range(machine.threads):
-            peaks = machine.workspaces + WORKSPACE_BYTES * thread + PEAKS + PEAK_BYTES * row
+            peaks = machine.scratches + SCRATCH_BYTES * thread + PEAKS + PEAK_BYTES * row
             magnitudes = maximum(magnitudes, load(peaks, INTS))
         l2.write_row_scalar(machine, op.e_max_reg + row, peak(magnitudes))

@@ -11,7 +11,6 @@ from twinmac.devices.emulator.kernels.lanes import (
     Vector,
     convert,
     full,
-    inline,
     largest,
     load,
     maximum,
@@ -19,6 +18,7 @@ from twinmac.devices.emulator.kernels.lanes import (
     view,
     where,
 )
+from twinmac.host.jit import inline
 from twinmac.spec.layout import LANES
 from twinmac.spec.numbers import ALIGN_FRACTION_BITS, BF16_MAX, RESCALE_BITS, from_bf16
 
@@ -72,29 +72,29 @@ def peak(magnitudes: Vector) -> Vector:
 @inline
 def rn(x: Vector) -> Vector:
     bits = view(clamp(x, -LARGEST, LARGEST), int32)
-    rounded = bits + 0x7FFF + (bits >> 16 & 1) & -0x10000
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000
     return view(where(bits & EXPONENT == 0, 0, rounded), float32)
 
 
 @inline
 def rescale(n: Vector, s: Vector, t: Vector) -> Vector:
     """`n` is float64, in which the whole product is exact."""
-    cut = view(view(n, int64) & -(1 << 53 - RESCALE_BITS), float64)
+    cut = view(view(n, int64) & -(1 << (53 - RESCALE_BITS)), float64)
     bits = view(cut * convert(s, float64) * convert(t, float64), int64)
     # Keep what float32 cannot hold as a sticky bit, so that `rn` alone rounds.
     lost = (1 << 36) - 1
-    return rn(convert(view((bits | (bits & lost) + lost) & ~lost, float64), float32))
+    return rn(convert(view((bits | ((bits & lost) + lost)) & ~lost, float64), float32))
 
 
 @inline
 def power_of_two(exponent: Vector) -> Vector:
     """For exponents −126…127."""
-    return view(exponent + 127 << 23, float32)
+    return view((exponent + 127) << 23, float32)
 
 
 @inline
 def align(x: Vector, e: Vector) -> Vector:
     shift = ALIGN_FRACTION_BITS + 127 - e
     limit = (2 << ALIGN_FRACTION_BITS) - 1
-    scaled = x * power_of_two(shift >> 1) * power_of_two(shift + 1 >> 1)
+    scaled = x * power_of_two(shift >> 1) * power_of_two((shift + 1) >> 1)
     return convert(clamp(scaled, -limit, limit), int32)

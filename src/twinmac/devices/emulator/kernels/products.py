@@ -14,14 +14,11 @@ from twinmac.devices.emulator.kernels import l2
 from twinmac.devices.emulator.kernels.dot import dot32
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
-    Record,
     Vector,
     clear,
     convert,
     full,
-    inline,
     interleave,
-    kernel,
     load,
     prefetch,
     store,
@@ -31,9 +28,11 @@ from twinmac.devices.emulator.kernels.lanes import (
 )
 from twinmac.devices.emulator.kernels.numbers import INTS
 from twinmac.devices.emulator.state import PACKED, PACKED_BYTES, SUMS
-from twinmac.spec.isa import Weights
-from twinmac.spec.layout import BLOCK, GROUP, LINE_BYTES, TILE_LINES
+from twinmac.host.jit import Record, inline, kernel
+from twinmac.spec.layout import BLOCK, GROUP, LINE_BYTES
+from twinmac.spec.weights import INT4, KEYS
 
+TILES, KEY_PAGES, TILE_LINES = INT4.code, KEYS.code, INT4.lines
 HALF = BLOCK // 2
 CHANNELS, BYTES, HALF_BYTES = Lanes(int32, HALF), Lanes(int8, GROUP), Lanes(int8, GROUP // 2)
 
@@ -50,16 +49,16 @@ PREFETCH_BYTES = 8192
 
 
 @kernel
-def pack(machine: Record, op: Record, workspace: int, first_row: int, rows: int) -> None:
+def pack(machine: Record, op: Record, scratch: int, first_row: int, rows: int) -> None:
     """Lay the activations out group by group, in the order of the weights' quads."""
-    tiles = op.weights == Weights.INT4
+    tiles = op.weights == TILES
     offset = TILE_OFFSET if tiles else PAGE_OFFSET
     for row in range(rows):
         reg = op.src_reg + (first_row + row) * op.src_pitch
         source, exponents = l2.address(machine, reg), machine.exponents + reg
         for group in range(op.groups):
             word = source + GROUP * group
-            packed = workspace + PACKED + PACKED_BYTES * (group * rows + row)
+            packed = scratch + PACKED + PACKED_BYTES * (group * rows + row)
             if tiles:
                 even, odd = unzip(load(word, HALF_BYTES), load(word + GROUP // 2, HALF_BYTES))
                 store(packed, even)
@@ -87,7 +86,7 @@ def _channels(address: int, index: int) -> Vector:
 
 @inline
 def _nibbles(x: Vector, shift: int) -> Vector:
-    return view(x >> shift & 0x0F0F0F0F ^ 0x08080808, int8)
+    return view(((x >> shift) & 0x0F0F0F0F) ^ 0x08080808, int8)
 
 
 @inline
@@ -135,7 +134,7 @@ def _value_quads(s: int) -> tuple[Vector, ...]:
 def _pass_rows(quads: Vector, sub_scales: Vector, packed: int, rows: int, sums: int) -> None:
     for _ in range(rows):
         dots = dot32(full(load(packed + CORRECTION, int32), CHANNELS), quads, packed)
-        terms = dots * sub_scales << load(packed + EXPONENT, int32)
+        terms = (dots * sub_scales) << load(packed + EXPONENT, int32)
         store(sums, load(sums, CHANNELS) + terms)
         store(sums + TOP_HALVES, load(sums + TOP_HALVES, CHANNELS) + (terms >> 16))
         packed += PACKED_BYTES
@@ -149,22 +148,22 @@ def block_address(machine: Record, op: Record, block: int) -> int:
 
 
 @kernel
-def sum_block(machine: Record, op: Record, workspace: int, block: int, rows: int) -> None:
+def sum_block(machine: Record, op: Record, scratch: int, block: int, rows: int) -> None:
     """Multiply the packed rows by one block of weights."""
-    clear(workspace + SUMS, rows * ROW_BYTES)
+    clear(scratch + SUMS, rows * ROW_BYTES)
     weights, stride_bytes = op.weights, LINE_BYTES * op.group_stride_lines
     tile = block_address(machine, op, block)
     for group in range(op.groups):
-        packed = workspace + PACKED + PACKED_BYTES * group * rows
+        packed = scratch + PACKED + PACKED_BYTES * group * rows
         for line in range(TILE_LINES):
             prefetch(tile + PREFETCH_BYTES + LINE_BYTES * line)
         for half in range(2):
             channel = HALF * half
-            sums = workspace + SUMS + 4 * channel
-            if weights == Weights.INT4:
+            sums = scratch + SUMS + 4 * channel
+            if weights == TILES:
                 quads = _tile_quads(tile + LINE_BYTES + GROUP // 2 * channel)
                 _pass_rows(quads, convert(load(tile + channel, BYTES), int32), packed, rows, sums)
-            elif weights == Weights.KEYS:
+            elif weights == KEY_PAGES:
                 _pass_rows(_key_quads(tile + GROUP * channel), 1, packed, rows, sums)
             else:
                 _pass_rows(_value_quads(tile + channel), 1, packed, rows, sums)
@@ -172,8 +171,8 @@ def sum_block(machine: Record, op: Record, workspace: int, block: int, rows: int
 
 
 @inline
-def read_sums(workspace: int, row: int, channel: int) -> Vector:
+def read_sums(scratch: int, row: int, channel: int) -> Vector:
     """Sixteen of the sums that `sum_block` left, as float64."""
-    sums = workspace + SUMS + ROW_BYTES * row + 4 * channel
+    sums = scratch + SUMS + ROW_BYTES * row + 4 * channel
     top = load(sums + TOP_HALVES, INTS)
     return convert(top, float64) * 65536 + convert(load(sums, INTS) - (top << 16), float64)

@@ -10,19 +10,11 @@ from typing import Any
 from numba import int64, types
 
 from twinmac.devices.emulator.kernels import matmul, products, transfer, vector
-from twinmac.devices.emulator.kernels.lanes import (
-    INT32,
-    INT64,
-    Record,
-    Typed,
-    call,
-    inline,
-    kernel,
-    prefetch,
-    primitive,
-)
-from twinmac.devices.emulator.state import FINISHED, OPERATION, TICKET, WORKSPACE_BYTES
-from twinmac.spec.isa import Opcode, Unit, Weights
+from twinmac.devices.emulator.kernels.lanes import INT32, INT64, Typed, call, prefetch, primitive
+from twinmac.devices.emulator.state import FINISHED, OPERATION, SCRATCH_BYTES, TICKET
+from twinmac.host.jit import Record, inline, kernel
+from twinmac.spec.instruction import Unit
+from twinmac.spec.isa import Opcode
 from twinmac.spec.layout import LINE_BYTES
 
 SHARED_CLOCKS = 4000
@@ -67,8 +59,8 @@ def _share(count: int, part: int, parts: int) -> int:
 
 
 @inline
-def _workspace(machine: Record, thread: int) -> int:
-    return machine.workspaces + WORKSPACE_BYTES * thread
+def _scratch(machine: Record, thread: int) -> int:
+    return machine.scratches + SCRATCH_BYTES * thread
 
 
 @inline
@@ -80,13 +72,13 @@ def _is_open(ticket: int) -> bool:
 @kernel
 def _run_tasks(machine: Record, op: Record, thread: int, first_task: int, end_task: int) -> None:
     if op.unit == Unit.VECTOR:
-        vector.run(machine, op, _workspace(machine, thread), first_task, end_task)
+        vector.run(machine, op, _scratch(machine, thread), first_task, end_task)
     elif op.unit == Unit.STORE:
         transfer.run_store(machine, op, first_task, end_task)
     elif op.opcode == Opcode.LOAD:
         transfer.run_load(machine, op, first_task, end_task)
     else:
-        matmul.run(machine, op, _workspace(machine, thread), first_task, end_task)
+        matmul.run(machine, op, _scratch(machine, thread), first_task, end_task)
 
 
 @kernel
@@ -97,7 +89,7 @@ def _take_claims(machine: Record, op: Record, thread: int) -> tuple[int, int]:
     """
     taken, after_tiles = 0, 0
     for other in range(thread, thread + machine.threads):
-        ticket_address = _workspace(machine, other % machine.threads) + TICKET
+        ticket_address = _scratch(machine, other % machine.threads) + TICKET
         while _is_open(_acquire(ticket_address)):
             ticket = _fetch_add(ticket_address, 1)
             if _is_open(ticket):
@@ -105,10 +97,10 @@ def _take_claims(machine: Record, op: Record, thread: int) -> tuple[int, int]:
                 first, end = _share(tasks, claim, op.claims), _share(tasks, claim + 1, op.claims)
                 _run_tasks(machine, op, thread, op.first_task + first, op.first_task + end)
                 taken += 1
-                if op.opcode == Opcode.GEMV and op.weights == Weights.INT4:
+                if op.opcode == Opcode.GEMV and op.weights == products.TILES:
                     after_tiles = products.block_address(machine, op, op.blocks)
                 if thread:
-                    _fetch_add(machine.workspaces + FINISHED, 1)
+                    _fetch_add(machine.scratches + FINISHED, 1)
     return taken, after_tiles
 
 
@@ -122,13 +114,13 @@ def lead(machine: Record, op: Record, first_task: int, end_task: int) -> None:
         return
     claims = min(threads * (clocks // (threads * CLAIM_CLOCKS) + 1), tasks)
     op.first_task, op.end_task, op.claims = first_task, end_task, claims
-    awaited = _acquire(machine.workspaces + FINISHED) + claims
+    awaited = _acquire(machine.scratches + FINISHED) + claims
     for part in range(threads):
         first, end = _share(claims, part, threads), _share(claims, part + 1, threads)
-        _release(_workspace(machine, threads - 1 - part) + TICKET, end << 32 | first)
+        _release(_scratch(machine, threads - 1 - part) + TICKET, end << 32 | first)
     awaited -= _take_claims(machine, op, 0)[0]
     polls = 0
-    while _acquire(machine.workspaces + FINISHED) < awaited:
+    while _acquire(machine.scratches + FINISHED) < awaited:
         polls += 1
         if polls > LEADER_POLLS:
             _sleep()
@@ -144,7 +136,7 @@ def follow(machine: Record, op: Record, thread: int) -> None:
     polls, ahead, limit = 0, 0, 0
     while polls < FOLLOWER_POLLS:
         polls += 1
-        if _is_open(_acquire(_workspace(machine, thread) + TICKET)):
+        if _is_open(_acquire(_scratch(machine, thread) + TICKET)):
             for offset in range(0, OPERATION_BYTES, LINE_BYTES):
                 prefetch(machine.operation + offset)
             polls, after_tiles = 0, _take_claims(machine, op, thread)[1]

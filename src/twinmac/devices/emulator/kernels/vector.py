@@ -5,12 +5,9 @@ from numba import float32, float64, int8, int32, int64, uint16
 from twinmac.devices.emulator.kernels import l2
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
-    Record,
     Vector,
     convert,
     full,
-    inline,
-    kernel,
     lane_numbers,
     largest,
     load,
@@ -40,11 +37,11 @@ from twinmac.devices.emulator.kernels.numbers import (
     to_bits,
 )
 from twinmac.devices.emulator.state import VALUES
+from twinmac.host.jit import Record, inline, kernel
 from twinmac.spec.functions import Function
-from twinmac.spec.isa import Opcode, Operand, Result, Role, RowResult
+from twinmac.spec.isa import Opcode, Result, Role, RowResult
 from twinmac.spec.layout import GROUP, LANES, WORD_BYTES
 from twinmac.spec.numbers import ACTIVATION_LIMIT, ALIGN_FRACTION_BITS, KV_LIMIT, MAX_GROUP_EXPONENT
-from twinmac.spec.program import Fault
 
 DOUBLES, GROUP_FLOATS, GROUP_INTS = (
     Lanes(float64, LANES),
@@ -56,47 +53,15 @@ TABLE_BYTES = 2 << 16
 ROW_CLOCKS, WORD_CLOCKS = 40, 16
 
 
-@inline
-def _words_read(op: Record) -> int:
-    if op.result == Result.INT8:
-        return 2 * ((op.length + GROUP - 1) // GROUP)
-    return (op.length + LANES - 1) // LANES
-
-
-@inline
-def _end(op: Record, reg: int, pitch: int, step: int, words: int) -> int:
-    """The word after an operand's last, or 0 if it has no words."""
-    return reg + (op.tokens - 1) * pitch + (op.heads - 1) * step + words if words else 0
-
-
 @kernel
-def plan(machine: Record, op: Record) -> Fault:
-    if op.role == Role.REFERENCE and op.operand == Operand.MATRIX:
-        return Fault.MALFORMED
-    if op.from_engine and op.tokens * op.heads != 1:
-        return Fault.MALFORMED
-    if op.role == Role.UNUSED:
-        op.operand = Operand.IMMEDIATE.value
-
-    words = _words_read(op)
-    b_words = words if op.operand == Operand.MATRIX else int64(op.operand == Operand.ROW)
-    dest_words = words if op.result == Result.BF16 else words // 2 * (op.result == Result.INT8)
-    end = max(
-        _end(op, op.src_reg, op.src_pitch, op.src_step, 0 if op.from_engine else words),
-        _end(op, op.b_reg, op.b_pitch, op.b_step, b_words),
-        _end(op, op.dest_reg, op.dest_pitch, op.dest_step, dest_words),
-        _end(op, op.row_reg, op.row_pitch, op.row_step, op.row_result),
-    )
-    if end > machine.l2_words:
-        return Fault.L2_BOUNDS
-    op.tasks, op.task_clocks = op.tokens * op.heads, ROW_CLOCKS + WORD_CLOCKS * words
-    return Fault.NONE
+def plan(op: Record) -> None:
+    op.tasks, op.task_clocks = op.tokens * op.heads, ROW_CLOCKS + WORD_CLOCKS * op.read_words
 
 
 @inline
 def _ordered(bits: Vector) -> Vector:
     """Between the bits of floats and integers that order as they do, either way."""
-    return bits ^ bits >> 31 & MAGNITUDE
+    return bits ^ ((bits >> 31) & MAGNITUDE)
 
 
 @inline
@@ -108,13 +73,13 @@ def _evaluate(
     if op.causal:
         end = min(end, op.visible + token)
         first = op.visible + token - op.window if op.window else 0
-    swap, matrix = op.swap_pairs, op.operand == Operand.MATRIX
+    swap, matrix = op.swap_pairs, op.b_is_matrix
     adds, multiplies = op.role == Role.ADD, op.role == Role.MULTIPLY
     squares, signed = op.opcode == Opcode.CVO_REDUCE_SQUARES, op.reduction == RowResult.MAX
     addend, has_addend = scalar(op.addend), op.addend != 0
     tabled, table = op.function != Function.IDENTITY, machine.functions + TABLE_BYTES * op.function
     peaks = _ordered(view(full(-LARGEST, FLOATS), int32)) if signed else full(0, INTS)
-    for word in range(_words_read(op)):
+    for word in range(op.read_words):
         y = from_bits(load(a + WORD_BYTES * word, WORD))
         if swap:
             y = swap_pairs(y)
@@ -139,7 +104,7 @@ def _write_int8(machine: Record, op: Record, reg: int, values: int, reference: i
     quantises = op.opcode == Opcode.CVO_QUANT
     limit = ACTIVATION_LIMIT if quantises else KV_LIMIT
     lowest = reference - MAX_GROUP_EXPONENT
-    for group in range(_words_read(op) // 2):
+    for group in range(op.written_words):
         y = load(values + 4 * GROUP * group, GROUP_FLOATS)
         e, exponent = 133, 0
         if quantises:
@@ -153,7 +118,7 @@ def _write_int8(machine: Record, op: Record, reg: int, values: int, reference: i
 @inline
 def _scaled(n: int, exponent: int, e: int, factor: Vector) -> Vector:
     """`rescale(n, 2^exponent, factor)`, or 0 if the exponent field `e` is 0."""
-    power = view(full(exponent + 1023 << 52, WIDE), float64)
+    power = view(full((exponent + 1023) << 52, WIDE), float64)
     return rescale(full(n if e else 0, DOUBLES) * power, full(1, FLOATS), factor)
 
 
@@ -169,26 +134,26 @@ def _row_result(op: Record, values: int, peaks: Vector, e: int) -> Vector:
     elif op.opcode == Opcode.CVO_REDUCE_SQUARES:
         e = min(max(2 * e - 126, 0), 254)
     sums = full(0, WIDE)
-    for word in range(_words_read(op)):
+    for word in range(op.read_words):
         sums += convert(align(load(values + 4 * LANES * word, FLOATS), full(e, INTS)), int64)
     return _scaled(total(sums), e - 127 - ALIGN_FRACTION_BITS, e, factor)
 
 
 @kernel
-def run(machine: Record, op: Record, workspace: int, first_task: int, end_task: int) -> None:
-    values = workspace + VALUES
+def run(machine: Record, op: Record, scratch: int, first_task: int, end_task: int) -> None:
+    values = scratch + VALUES
     for task in range(first_task, end_task):
         token, head = task // op.heads, task % op.heads
         a = l2.address(machine, op.src_reg + token * op.src_pitch + head * op.src_step)
         b_row = l2.address(machine, op.b_reg + token * op.b_pitch + head * op.b_step)
-        pattern = load(b_row, uint16) if op.operand == Operand.ROW else op.immediate
+        pattern = load(b_row, uint16) if op.b_words else op.immediate
         reference = min(pattern >> 7 & 255, 254)
         a = machine.fifo if op.from_engine else a
         peaks = _evaluate(machine, op, token, a, b_row, scalar(pattern), values)
 
         reg = op.dest_reg + token * op.dest_pitch + head * op.dest_step
         if op.result == Result.BF16:
-            for word in range(_words_read(op)):
+            for word in range(op.read_words):
                 y = load(values + 4 * LANES * word, FLOATS)
                 l2.write_word(machine, reg + word, to_bits(y), 0)
         elif op.result == Result.INT8:

@@ -1,0 +1,54 @@
+"""Lower the final norm and the head."""
+
+from twinmac.compiler.lower.emitter import DdrRef, MatmulWeights
+from twinmac.compiler.lower.sub_batch import SubBatch
+from twinmac.compiler.memory.ddr import HEAD_SLAB_BLOCKS
+from twinmac.compiler.memory.plan import HeadBuffers, Shape
+from twinmac.spec.isa import Opcode
+from twinmac.spec.layout import BLOCK, round_up
+from twinmac.spec.program import Label
+
+
+def last_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
+    """Of the last row alone, into row 0. That row goes on as a sub-batch of its own, on GEMV."""
+    if batch.tokens == 1:
+        all_logits(batch, buffers)
+        return
+    residual, own = batch.buffers.residual, buffers.last
+    alone = Shape(Opcode.GEMV, sub_batches=1, rows=1, slots=batch.shape.slots)
+    last = SubBatch(batch.assembler, batch.ddr, alone, own, first_row=0, tokens=1)
+    last_reg = residual.reg + (batch.tokens - 1) * residual.pitch
+    last.step("last token")
+    last.vector(Opcode.CVO_ADD, residual, to=own.residual, row=own.peak, src_reg=last_reg)
+    all_logits(last, buffers)
+
+
+def all_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
+    head, row_bytes = batch.graph.head, batch.ddr.logits_row_bytes
+    batch.label = Label("final norm")
+    gain = buffers.gain if batch.graph.pre_norm_gains else None
+    if gain:
+        batch.load_vector(DdrRef("final_norm.gain"), gain, round_up(head.inputs, BLOCK))
+    batch.pre_norm(gain)
+
+    batch.step("head")
+    for number, first in enumerate(range(0, head.blocks, buffers.chunk_blocks)):
+        chunk, scales, biases = buffers.chunks[number % 2]
+        blocks = min(buffers.chunk_blocks, head.blocks - first)
+        skipped_bytes = 2 * first * BLOCK
+        vectors = {"head.scale": scales} | ({"head.bias": biases} if head.has_bias else {})
+        for name, to in vectors.items():
+            batch.load_vector(DdrRef(name, skipped_bytes), to, blocks * BLOCK)
+        slab, within = divmod(first, HEAD_SLAB_BLOCKS)
+        batch.matmul(
+            MatmulWeights.of_matrix(
+                DdrRef(f"head.tiles.{slab}"), head.format, head.groups, within, blocks
+            ),
+            batch.buffers.branch,
+            chunk,
+            token_scales=batch.buffers.scale,
+            channel_scales=scales,
+            biases=vectors.get("head.bias"),
+        )
+        target = DdrRef("logits", batch.first_row * row_bytes + skipped_bytes)
+        batch.store(chunk, target, 2 * blocks * BLOCK, row_bytes)

@@ -1,0 +1,115 @@
+"""The steps that blocks and the head have in common, for one sub-batch."""
+
+from dataclasses import replace
+
+from twinmac.compiler.assembler import Assembler
+from twinmac.compiler.expression import POSITION, SEQUENCE, SLOT, VISIBLE, Value
+from twinmac.compiler.lower.block import lowering_of
+from twinmac.compiler.lower.emitter import DdrRef, Emitter, MatmulWeights
+from twinmac.compiler.memory.ddr import DdrMap
+from twinmac.compiler.memory.l2 import L2Rows
+from twinmac.compiler.memory.plan import Shape, SubBatchBuffers
+from twinmac.models.blocks.block import Block
+from twinmac.spec.isa import Opcode, VectorFlags
+from twinmac.spec.layout import BLOCK, LANES, ceil_div
+from twinmac.spec.program import Label
+
+PIECES = 6
+"""With two sub-batches a matmul is cut in this many pieces, for the other's to go between."""
+
+
+class SubBatch(Emitter):
+    """`tokens` rows of a batch from `first_row` on, on their way through the model."""
+
+    def __init__(
+        self,
+        assembler: Assembler,
+        ddr: DdrMap,
+        shape: Shape,
+        buffers: SubBatchBuffers,
+        first_row: Value,
+        tokens: Value,
+    ) -> None:
+        super().__init__(assembler, shape.engine, tokens)
+        self.ddr, self.graph, self.shape, self.buffers = ddr, ddr.graph, shape, buffers
+        self.first_row = first_row
+        self.position, self.slot, self.visible = (
+            it + first_row for it in (POSITION, SLOT, VISIBLE)
+        )
+
+    def enter(self, layer: int, block: Block, vectors: dict[str, L2Rows]) -> None:
+        """Go on to a block. `vectors` are its layer's scales, biases and gains."""
+        self.label, self.block, self.vectors = Label("", layer), block, vectors
+        self.matrices = self.graph.layers[layer].matrices
+        sequence = SEQUENCE if self.assembler.runs.sequences > 1 else 0
+        state_bytes = lowering_of(block).state_bytes(block, self.ddr.slots)
+        self.state = self.in_layer(f"{block.kind}.state").after(sequence * state_bytes)
+
+    @staticmethod
+    def in_layer(name: str) -> DdrRef:
+        return DdrRef("layers.{layer}." + name)
+
+    def is_direct(self, length: int) -> bool:
+        """Whether a result of this length can take the direct FIFO to the SFU."""
+        return self.tokens == 1 and length % BLOCK == 0
+
+    def linear(self, name: str, a: L2Rows, to: L2Rows | None, blocks: range | None = None) -> None:
+        """One of the layer's matrices, or some of its blocks, times quantised rows."""
+        matrix, tiles = self.matrices[name], self.in_layer(f"{name}.tiles")
+        whole = blocks is None and self.shape.sub_batches > 1
+        blocks = blocks or range(matrix.blocks)
+        piece = ceil_div(len(blocks), PIECES if whole else 1)
+        biases = self.vectors.get(f"{name}.bias")
+        self.step(name)
+        for first in blocks[::piece]:
+            count, channel = min(piece, blocks.stop - first), first * BLOCK
+            self.matmul(
+                MatmulWeights.of_matrix(tiles, matrix.format, matrix.groups, first, count),
+                a,
+                to and to.columns(channel - blocks.start * BLOCK, 0),
+                token_scales=self.buffers.scale,
+                channel_scales=self.vectors[f"{name}.scale"].columns(channel, 0),
+                biases=biases and biases.columns(channel, 0),
+            )
+
+    def pre_norm(self, gain: L2Rows | None) -> None:
+        """Quantise the residual into `branch`. Its RMS goes into the token scale."""
+        own, graph = self.buffers, self.graph.graph
+        source, peak = own.residual, own.peak
+        self.vector(
+            Opcode.CVO_REDUCE_SQUARES, source, peak, row=own.statistic, factor=1 / graph.hidden_size
+        )
+        if gain:
+            self.vector(Opcode.CVO_SCALE, source, gain, to=own.branch, row=peak)
+            source = own.branch
+        self.vector(Opcode.CVO_QUANT, source, peak, to=own.branch, row=own.scale)
+        self.vector(Opcode.CVO_RSQRT, own.statistic, own.scale, to=own.scale, addend=graph.norm_eps)
+
+    def normalise(self, x: L2Rows, size: int, gain: L2Rows, peaks: L2Rows, factors: L2Rows) -> None:
+        """An RMS norm in place, of rows that are `size` values and then zeros."""
+        factors = replace(factors, heads=x.heads)
+        self.vector(Opcode.CVO_REDUCE_ABSMAX, x, row=peaks)
+        self.vector(Opcode.CVO_REDUCE_SQUARES, x, peaks, row=factors, factor=1 / size)
+        self.vector(Opcode.CVO_RSQRT, factors, 1.0, to=factors, addend=self.graph.graph.norm_eps)
+        self.vector(Opcode.CVO_SCALE, x, factors, to=x)
+        self.vector(Opcode.CVO_SCALE, x, gain, to=x, row=peaks)
+
+    def merge_peaks(self, peaks: L2Rows) -> None:
+        """The largest of each token's row scalars, into `statistic`."""
+        as_row = L2Rows(peaks.reg, peaks.pitch, peaks.heads * LANES)
+        self.vector(Opcode.CVO_REDUCE_ABSMAX, as_row, row=self.buffers.statistic)
+
+    def add_to_residual(self, name: str, a: L2Rows) -> None:
+        """The last matrix of a block, any norm after it, and the residual connection."""
+        post_norm_gain = self.vectors.get(f"{self.block.kind}_post_norm.gain")
+        own, hidden = self.buffers, self.graph.graph.hidden_size
+        direct = self.is_direct(hidden) and not post_norm_gain
+        self.linear(name, a, None if direct else own.branch)
+        if post_norm_gain:
+            self.step(f"{name} norm")
+            self.normalise(own.branch, hidden, post_norm_gain, own.peak, own.statistic)
+        self.step(f"{name} residual")
+        flags = VectorFlags.from_engine if direct else 0
+        self.vector(
+            Opcode.CVO_ADD, own.branch, own.residual, to=own.residual, row=own.peak, flags=flags
+        )

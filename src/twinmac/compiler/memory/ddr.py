@@ -1,0 +1,150 @@
+"""Where a model lies in DDR: its weights, its blocks' state, inputs, logits and tables."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinmac.compiler.assembler import Address
+from twinmac.compiler.lower.block import lowering_of, shared_tables
+from twinmac.errors import TwinmacError
+from twinmac.models.converted import ConvertedModel
+from twinmac.models.device_graph import DeviceGraph
+from twinmac.spec.isa import SEGMENTS
+from twinmac.spec.layout import BLOCK, round_up
+
+SEGMENT_BYTES = 256 << 20
+"""A segment is one DMA buffer. Only a model too large for the board gets longer ones."""
+LONGEST_SEGMENT_BYTES = 2 << 30
+HEAD_SLAB_BLOCKS = 64
+"""The head may pass from one segment to the next after any multiple of this many blocks."""
+
+WEIGHTS, STATE, EXCHANGE, TABLES = "weights", "KV cache", "input and logits", "tables"
+
+Piece = dict[str, int]
+"""Symbols that lie back to back in one segment, with their sizes in bytes."""
+
+
+class Segment(NamedTuple):
+    number: int
+    name: str
+    symbols: Piece
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.symbols.values())
+
+
+class DdrMap:
+    """`symbols` has the address of each section, and of these:
+
+    - `layers.N.KIND.state`: a block's state for each sequence in turn.
+    - `input` and `logits`: a BF16 row for each token of a batch, padded to whole blocks.
+    - `tables.I` and `layers.N.KIND.table`: a BF16 row for each position.
+    """
+
+    def __init__(self, graph: DeviceGraph, context: int, sequences: int, batch_tokens: int) -> None:
+        self.graph, self.context = graph, context
+        self.slots = round_up(context, BLOCK)
+        self.input_row_bytes = 2 * round_up(graph.graph.hidden_size, BLOCK)
+        self.logits_row_bytes = 2 * round_up(graph.head.outputs, BLOCK)
+        self.tables = {table: f"tables.{index}" for index, table in enumerate(shared_tables(graph))}
+        self._blocks = {
+            f"layers.{index}.{block.kind}": block
+            for index, layer in enumerate(graph.graph.layers)
+            for block in layer
+        }
+        exchange = {"input": self.input_row_bytes, "logits": self.logits_row_bytes}
+        states, tables = {}, {symbol: table.length for table, symbol in self.tables.items()}
+        for name, block in self._blocks.items():
+            states[f"{name}.state"] = lowering_of(block).state_bytes(block, self.slots)
+            tables[f"{name}.table"] = lowering_of(block).table_length(block)
+        self.segments = _cut(
+            {
+                WEIGHTS: _image_pieces(graph),
+                STATE: [{name: sequences * size} for name, size in states.items() if size],
+                EXCHANGE: [{name: batch_tokens * size for name, size in exchange.items()}],
+                TABLES: [{name: 2 * context * length} for name, length in tables.items() if length],
+            }
+        )
+        self.symbols: dict[str, Address] = {}
+        for segment in self.segments:
+            offset = 0
+            for name, size in segment.symbols.items():
+                self.symbols[name], offset = Address(segment.number, offset), offset + size
+
+    def contents(self, model: ConvertedModel) -> Iterator[tuple[Segment, NDArray[np.uint8] | None]]:
+        """Each segment, with what to attach to it, or `None` if it is to be allocated."""
+        tables = {symbol: table.rows(self.context) for table, symbol in self.tables.items()}
+        image_offset = 0
+        for segment in self.segments:
+            contents = None
+            if segment.name == WEIGHTS:
+                contents = model.read_image(image_offset, segment.size_bytes)
+                image_offset += segment.size_bytes
+                tables |= self._prepare_blocks(segment, contents)
+            elif segment.name == TABLES:
+                contents = np.concatenate([tables.pop(it) for it in segment.symbols], axis=None)
+            yield segment, None if contents is None else contents.view(np.uint8)
+
+    def _prepare_blocks(
+        self, segment: Segment, contents: NDArray[np.uint8]
+    ) -> dict[str, NDArray[np.uint16]]:
+        """The tables of the blocks in a segment, to make which they may change their vectors."""
+        tables = {}
+        for name, block in self._blocks.items():
+            layer = int(name.split(".")[1])
+            lengths = self.graph.layers[layer].vectors
+            starts = {it: self.symbols[f"layers.{layer}.{it}"] for it in lengths}
+            if (
+                f"{name}.table" in self.symbols
+                and next(iter(starts.values())).segment == segment.number
+            ):
+                vectors = {
+                    it: contents[starts[it].offset :].view(np.uint16)[: lengths[it]]
+                    for it in lengths
+                }
+                hidden = self.graph.graph.hidden_size
+                tables[f"{name}.table"] = lowering_of(block).table(
+                    block, vectors, hidden, self.context
+                )
+        return tables
+
+
+def _image_pieces(graph: DeviceGraph) -> list[Piece]:
+    """A layer stays whole, and the head is cut into slabs."""
+    pieces: dict[str, Piece] = {}
+    for name, size in graph.sections.items():
+        if name == "head.tiles":
+            slab_bytes = graph.head.format.size_bytes(HEAD_SLAB_BLOCKS * BLOCK, graph.head.inputs)
+            for slab, start in enumerate(range(0, size, slab_bytes)):
+                pieces[f"{name}.{slab}"] = {f"{name}.{slab}": min(slab_bytes, size - start)}
+        else:
+            pieces.setdefault(".".join(name.split(".")[:2]), {})[name] = size
+    return list(pieces.values())
+
+
+def _cut(pieces: dict[str, list[Piece]]) -> list[Segment]:
+    """Into the shortest segments of which there are enough."""
+    limit_bytes = SEGMENT_BYTES
+    while limit_bytes <= LONGEST_SEGMENT_BYTES:
+        segments: list[Segment] = []
+        for name, own in pieces.items():
+            room_bytes = -1
+            for piece in own:
+                if sum(piece.values()) > room_bytes:
+                    segments.append(Segment(len(segments), name, {}))
+                    room_bytes = limit_bytes
+                segments[-1].symbols.update(piece)
+                room_bytes -= sum(piece.values())
+        longest_bytes = max(segment.size_bytes for segment in segments)
+        if len(segments) <= SEGMENTS and longest_bytes <= LONGEST_SEGMENT_BYTES:
+            return segments
+        limit_bytes *= 2
+    weights, state = (sum(sum(it.values()) for it in pieces[name]) for name in (WEIGHTS, STATE))
+    raise TwinmacError(
+        f"the model needs {weights / 2**30:.1f} GiB for weights and {state / 2**30:.1f} GiB for "
+        f"its KV cache, more than {SEGMENTS} segments of {LONGEST_SEGMENT_BYTES >> 30} GiB hold: "
+        "use a smaller model or context"
+    )

@@ -1,0 +1,1 @@
+"""Measuring a model or a device: rates, estimates, quality, lock-step and the self-test."""

@@ -1,0 +1,58 @@
+"""Rates, memory and fit from a model's shape: the cycle model walks the real programs."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from twinmac.compiler.batches import Engine, plan_batches
+from twinmac.compiler.memory.ddr import STATE, WEIGHTS
+from twinmac.compiler.model import CompiledModel
+from twinmac.models.rows import text_rows
+from twinmac.perf.roofline import phase_figures
+from twinmac.perf.usage import Usage
+from twinmac.runtime import defaults
+from twinmac.runtime.context import check_lengths
+from twinmac.runtime.source import compile_shape
+from twinmac.spec.board import POOLS
+from twinmac.spec.hardware_file import HardwareLike
+
+
+def estimate(
+    model: str | Path,
+    hardware: HardwareLike = "kv260",
+    *,
+    prompt_tokens: int = defaults.PROMPT_TOKENS,
+    new_tokens: int = defaults.NEW_TOKENS,
+    context: int | None = None,
+) -> dict[str, Any]:
+    """The figures of `twinmac estimate --json`. It needs a model's config.json and no weights."""
+    compiled = compile_shape(model, hardware, context)
+    check_lengths(prompt_tokens, new_tokens, compiled.context)
+    prefill = _predict(compiled, range(prompt_tokens))
+    decode = _predict(compiled, range(prompt_tokens, prompt_tokens + new_tokens), "gemv")
+    figures = phase_figures(compiled.graph, compiled.hardware, prefill, decode)
+    for phase in ("prefill", "decode"):
+        del figures[phase]["seconds"]
+    return figures | _memory(compiled)
+
+
+def _predict(compiled: CompiledModel, positions: range, engine: Engine | None = None) -> Usage:
+    usage = Usage(tokens=len(positions))
+    rows = text_rows([0] * len(positions), positions.start, "all" if engine else "last")
+    for batch in plan_batches(rows, compiled.max_tokens, engine):
+        usage.add(*compiled.predict(batch))
+    return usage
+
+
+def _memory(compiled: CompiledModel) -> dict[str, Any]:
+    sizes: Counter[str] = Counter()
+    for segment in compiled.ddr.segments:
+        sizes[segment.name] += segment.size_bytes
+    total, board = sizes.total(), sum(pool.size_bytes for pool in POOLS)
+    memory = {
+        "weights_bytes": sizes[WEIGHTS],
+        "kv_cache_bytes": sizes[STATE],
+        "total_bytes": total,
+        "board_bytes": board,
+    }
+    return {"context": compiled.context, "memory": memory, "fits": total <= board}

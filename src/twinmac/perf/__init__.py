@@ -1,0 +1,1 @@
+"""What a program costs: unit costs, the cycle model, the roofline, timelines and plots."""

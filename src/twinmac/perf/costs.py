@@ -1,0 +1,155 @@
+"""What each instruction costs by itself, in core clocks. The latencies are counted on the RTL."""
+
+import numpy as np
+
+from twinmac.host.jit import Record, checked
+from twinmac.perf.rates import CROSSING_CLOCKS
+from twinmac.spec import isa
+from twinmac.spec.instruction import Unit
+from twinmac.spec.isa import HEAD_PARALLEL, VECTOR_OPS, Opcode, Output, Result, RowResult
+from twinmac.spec.layout import BLOCK, BURST_BYTES, LANES, LINE_BYTES
+from twinmac.spec.weights import WEIGHT_FORMATS
+
+ISSUE_CLOCKS = 4
+WAKE_CLOCKS = 4
+"""From the end of an instruction to the start of one that waits for it, and more for a unit whose
+clock has stopped."""
+ENGINE_LEAD = 15
+"""From the start of a matmul to its first operands in the engine."""
+GEMM_LATENCY = 32
+GEMV_LATENCY = 42
+"""From the last operands to the first result in L2, beside the way through the array."""
+POST_SETUP_CLOCKS = 40
+"""The post-process takes one matmul at a time, and first fetches its scales."""
+LOAD_LATENCY = 7
+VECTOR_LATENCY = 35
+REDUCTION_LATENCY = 19
+SUM_LATENCY = 12
+STORE_LATENCY = 12
+
+BURST_LINES = BURST_BYTES // LINE_BYTES
+GEMM, GEMV, LOAD = int(Opcode.GEMM), int(Opcode.GEMV), int(Opcode.LOAD)
+MATRIX, VECTOR, STORE = map(int, Unit)
+_RAW, _RAW_WORDS = int(Output.RAW), isa.BLOCK_WORDS[Output.RAW]
+_ROW_RESULT, _SCALAR = int(isa.VectorFlags.row_result), int(isa.StoreFlags.scalar)
+UNIT_LINES, _TILES, _FEED_CLOCKS = np.array(
+    [(form.lines, form.tiles, form.feed_clocks) for form in WEIGHT_FORMATS]
+).T.copy()
+"""By the code of a weight format."""
+_INT8_OPCODES = tuple(int(code) for code, op in VECTOR_OPS.items() if op.result == Result.INT8)
+_SUM_OPCODES = tuple(int(code) for code, op in VECTOR_OPS.items() if op.reduction == RowResult.SUM)
+
+
+@checked
+def ceil_div(value: int, unit: int) -> int:
+    return (np.int64(value) + unit - 1) // unit
+
+
+@checked
+def stream_lines(op: Record) -> int:
+    if op.opcode == LOAD:
+        return np.int64(op.rows) * op.lines
+    return np.int64(op.blocks) * op.groups * UNIT_LINES[op.weights]
+
+
+@checked
+def stream_runs(op: Record) -> int:
+    """How many runs of consecutive lines an instruction reads."""
+    if op.opcode == LOAD:
+        return 1 if op.ddr_pitch_lines == op.lines else op.rows
+    if op.groups > 1 and op.group_stride_lines != UNIT_LINES[op.weights]:
+        return np.int64(op.blocks) * op.groups
+    return 1 if op.block_stride_lines == op.groups * UNIT_LINES[op.weights] else op.blocks
+
+
+@checked
+def unit_busy(op: Record, rates: Record) -> int:
+    """Clocks in which the engine takes operands, for one unit of weights."""
+    tiles = _TILES[op.weights]
+    if op.opcode == GEMM:
+        return tiles * rates.gemm_passes * ceil_div(op.rows, rates.arrays)
+    cores = max(op.parallel_lane % HEAD_PARALLEL, 1)
+    if op.parallel_lane & HEAD_PARALLEL:
+        return tiles * rates.gemv_passes * BLOCK * ceil_div(op.rows, cores)
+    return tiles * rates.gemv_passes * BLOCK // 4 * ceil_div(4, cores) * op.rows
+
+
+@checked
+def drain_clocks(op: Record) -> int:
+    """One block through the post-process."""
+    if op.opcode == GEMV:
+        return BLOCK * op.rows
+    return (_RAW_WORDS if op.output == _RAW else BLOCK // LANES) * op.rows
+
+
+@checked
+def matrix_clocks(op: Record, rates: Record) -> float:
+    """How long an instruction holds its engine or the loader, when it lacks nothing."""
+    if op.opcode == LOAD:
+        return 2.0 * stream_lines(op)
+    tiles = _TILES[op.weights]
+    shift_in = tiles * rates.gemm_passes * rates.width if op.opcode == GEMM else 0
+    tile = max(unit_busy(op, rates), _FEED_CLOCKS[op.weights], shift_in)
+    return float(op.blocks) * max(op.groups * tile, drain_clocks(op))
+
+
+@checked
+def matrix_latency(op: Record, rates: Record) -> float:
+    """How much later its last result is in L2."""
+    if op.opcode == LOAD:
+        return LOAD_LATENCY
+    array = GEMM_LATENCY + rates.width + rates.height
+    return drain_clocks(op) + (array if op.opcode == GEMM else GEMV_LATENCY)
+
+
+@checked
+def vector_latency(op: Record) -> int:
+    reduces = op.flags & _ROW_RESULT or op.opcode in _INT8_OPCODES
+    sums = op.flags & _ROW_RESULT and op.opcode in _SUM_OPCODES
+    return VECTOR_LATENCY + (REDUCTION_LATENCY if reduces else 0) + (SUM_LATENCY if sums else 0)
+
+
+@checked
+def vector_clocks(op: Record) -> float:
+    words = ceil_div(op.length, LANES)
+    if op.opcode in _INT8_OPCODES:
+        words += words % 2
+    if op.flags & _ROW_RESULT:
+        words += 1
+    return float(words) * op.tokens * op.heads + vector_latency(op)
+
+
+@checked
+def store_bursts(op: Record) -> tuple[int, float, float]:
+    """How many bursts a store makes, and the lines and the seeks of an average one."""
+    runs, run_bytes = np.int64(op.planes) * op.rows, np.int64(op.row_bytes)
+    if op.ddr_pitch_bytes == op.row_bytes and not op.flags & _SCALAR:
+        runs, run_bytes = np.int64(op.planes), run_bytes * op.rows
+    bursts = ceil_div(op.ddr_offset % BURST_BYTES + run_bytes, BURST_BYTES)
+    lines = ceil_div(op.ddr_offset % LINE_BYTES + run_bytes, LINE_BYTES)
+    return runs * bursts, lines / bursts, 1 / bursts
+
+
+@checked
+def round_trip_clocks(bursts: float, moving_clocks: float, rates: Record) -> float:
+    """The least that a port takes, since only so many of its bursts may be outstanding."""
+    return (bursts * (rates.latency_clocks - CROSSING_CLOCKS) + moving_clocks) / rates.outstanding
+
+
+@checked
+def port_clocks(bursts: float, lines: float, seeks: float, rates: Record) -> float:
+    """How long some traffic holds a port that has DDR to itself."""
+    moving = lines * rates.port_line_clocks + seeks * rates.seek_clocks
+    return max(moving, round_trip_clocks(bursts, moving, rates))
+
+
+@checked
+def busy_and_latency(op: Record, rates: Record) -> tuple[float, float]:
+    """How long an instruction holds its unit, and how much later its result is there."""
+    if op.unit == MATRIX:
+        return matrix_clocks(op, rates), matrix_latency(op, rates)
+    if op.unit == VECTOR:
+        return vector_clocks(op), 0.0
+    bursts, lines, seeks = store_bursts(op)
+    sending = bursts * port_clocks(1, lines, seeks, rates)
+    return sending + rates.latency_clocks, 2 * rates.latency_clocks

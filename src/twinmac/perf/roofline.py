@@ -1,0 +1,72 @@
+"""The least work that a phase must do, and so the rate that no schedule can pass."""
+
+from typing import Any
+
+from twinmac.models.device_graph import DeviceGraph
+from twinmac.perf.usage import Usage
+from twinmac.spec.config import Hardware
+from twinmac.spec.layout import BLOCK, GROUP
+
+
+def phase_figures(
+    device: DeviceGraph, hardware: Hardware, prefill: Usage, decode: Usage
+) -> dict[str, Any]:
+    """The figures of a prompt and of the plain decode after it.
+
+    Prefill must read the weights once, and decode once a token with the KV cache that it sees.
+    Only the weights' own MACs count: attention and padding are overhead.
+    """
+    graph, layer_weights, weight_bytes = device.graph, 0, 0.0
+    for layer, blocks in zip(device.layers, graph.layers, strict=True):
+        linears = {name: it for block in blocks for name, it in graph.linears(block).items()}
+        for matrix in layer.matrices.values():
+            count = sum(
+                linears[it].outputs.length * linears[it].inputs.length for it in matrix.linears
+            )
+            layer_weights += count
+            weight_bytes += count * matrix.format.unit_bytes / (BLOCK * GROUP)
+    head_weights = graph.vocab_size * graph.hidden_size
+    weight_bytes += head_weights * device.head.format.unit_bytes / (BLOCK * GROUP)
+    lengths = range(prefill.tokens + 1, prefill.tokens + decode.tokens + 1)
+    state_bytes = sum(
+        block.least_state_bytes(length) for length in lengths for block in graph.blocks
+    )
+    return {
+        "prefill": _figures(
+            prefill,
+            hardware,
+            macs=prefill.tokens * layer_weights + head_weights,
+            least_bytes=weight_bytes,
+            macs_per_clock=hardware.gemm.macs_per_clock,
+        ),
+        "decode": _figures(
+            decode,
+            hardware,
+            macs=decode.tokens * (layer_weights + head_weights),
+            least_bytes=decode.tokens * weight_bytes + state_bytes,
+            macs_per_clock=hardware.gemv.macs_per_clock,
+        ),
+        "clock_mhz": hardware.clocks.core_mhz,
+        "cycles_source": decode.cycles_source,
+    }
+
+
+def _figures(
+    usage: Usage, hardware: Hardware, macs: int, least_bytes: float, macs_per_clock: int
+) -> dict[str, Any]:
+    clock_mhz = hardware.clocks.core_mhz
+    cycles = {
+        "memory": least_bytes / hardware.peak_bytes_per_clock,
+        "compute": macs / macs_per_clock,
+    }
+    bound = max(cycles, key=cycles.__getitem__)
+    return usage.figures(clock_mhz) | {
+        "counters": dict(usage.counters),
+        "roofline": {
+            "macs": macs,
+            "least_bytes": round(least_bytes),
+            "bound": bound,
+            "tokens_per_s": usage.tokens * clock_mhz * 1e6 / cycles[bound],
+            "share": cycles[bound] / usage.cycles,
+        },
+    }

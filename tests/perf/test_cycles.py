@@ -1,0 +1,106 @@
+"""The cycle model against the RTL, and the schedules against their targets."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from tests.compiler.harness import batch, segment_bytes
+from tests.compiler.shapes import shape, smollm2_135m
+from twinmac.compiler.matmul import CompiledMatmul
+from twinmac.compiler.model import CompiledModel
+from twinmac.devices.simulator import Simulator
+from twinmac.perf.cycles import predict
+from twinmac.spec.config import (
+    PRESETS,
+    Clocks,
+    DdrProfile,
+    GemmConfig,
+    GemvConfig,
+    Hardware,
+    MemoryConfig,
+)
+from twinmac.spec.isa import Output
+from twinmac.spec.registers import COUNTERS
+
+KV260, TINY = PRESETS["kv260"], PRESETS["tiny"]
+HARDWARE = {
+    "kv260": KV260,
+    "tiny": TINY,
+    "two arrays": Hardware(GemmConfig(16, 8, 4, 2), GemvConfig(3, 16), MemoryConfig(512, 64, 2)),
+    "slow core": replace(KV260, clocks=Clocks(core_mhz=250)),
+    "slow DDR": replace(KV260, ddr=DdrProfile((2.0, 3.9, 5.5, 6.4), 450, 50, 6)),
+}
+GRAPHS = {
+    "grouped": shape(700, 192, 448, 6, 2, 64, 2, biases=("q", "k", "v")),
+    "sliding": shape(400, 160, 330, 2, 1, 96, 2, 90, qk_norm=True, post_norm=True),
+    "ungated": shape(900, 128, 512, 2, 2, 64, 3, gated=False, learned_positions=True),
+}
+EXACT = ["gemm_busy", "gemv_busy", "read_lines", "written_words"]
+
+
+def assert_predicted(hardware, program, arguments, sizes):
+    with closing(Simulator(hardware)) as device:
+        for segment, size_bytes in sizes.items():
+            device.allocate(segment, size_bytes)
+        counted = device.run(program, arguments, trace=True)
+    predicted = predict(program, arguments, hardware, trace=True)
+
+    assert list(predicted.counters) == list(COUNTERS)
+    assert [predicted.counters[name] for name in EXACT] == [
+        counted.counters[name] for name in EXACT
+    ]
+    assert predicted.cycles == pytest.approx(counted.cycles, rel=0.05)
+    margin = 0.1 * counted.cycles  # for where the time goes
+    for name, count in counted.counters.items():
+        if not name.startswith("stream"):
+            assert predicted.counters[name] == pytest.approx(count, abs=margin), name
+    for ours, theirs in zip(predicted.spans, counted.spans, strict=True):
+        assert ours.end_cycle == pytest.approx(theirs.end_cycle, abs=margin)
+
+
+@pytest.mark.parametrize("hardware", HARDWARE)
+@pytest.mark.parametrize(
+    ("graph", "engine", "tokens", "position", "logits"),
+    [
+        ("grouped", "gemv", 1, 700, "last"),
+        ("sliding", "gemv", 1, 333, "last"),
+        ("ungated", "gemv", 1, 0, "last"),
+        ("grouped", "gemm", 23, 150, "all"),
+        ("sliding", "gemm", 5, 400, "all"),
+        ("ungated", "gemm", 75, 60, "last"),
+    ],
+)
+def test_a_model_takes_within_5_percent_of_the_prediction(
+    hardware, graph, engine, tokens, position, logits
+):
+    model = CompiledModel(GRAPHS[graph], HARDWARE[hardware], 777)
+    tokens = min(tokens, model.max_tokens(position))
+    run = model.prepare(batch(engine, tokens, position, logits))
+    assert_predicted(model.hardware, *run, segment_bytes(model))
+
+
+@pytest.mark.parametrize("hardware", ["kv260", "tiny"])
+@pytest.mark.parametrize(("sizes", "engine"), [((90, 700, 330), "gemm"), ((3, 1500, 600), "gemv")])
+def test_a_product_takes_within_5_percent_of_the_prediction(hardware, sizes, engine):
+    compiled = CompiledMatmul(*sizes, engine, HARDWARE[hardware])
+    assert_predicted(compiled.hardware, *compiled.programs, [], compiled.segment_bytes)
+
+
+@pytest.mark.parametrize(
+    ("batches", "tokens_per_s"),
+    [
+        ([("gemv", 1, 128, "last")], 165),
+        ([("gemv", 1, 1024, "last")], 136),
+        ([("gemm", 128, 0, "none"), ("gemm", 128, 128, "last")], 0.8 * 7713),
+    ],
+)
+def test_smollm2_is_scheduled_to_reach_its_rates(batches, tokens_per_s):
+    model = CompiledModel(smollm2_135m(), KV260, 4096)
+    cycles = sum(model.predict(batch(*each))[1].cycles for each in batches)
+    assert sum(each[1] for each in batches) * 400e6 / cycles >= tokens_per_s
+
+
+def test_a_large_product_is_scheduled_to_keep_the_array_90_percent_busy():
+    (program,) = CompiledMatmul(512, 2048, 2048, "gemm", KV260, Output.BF16).programs
+    assert 512 * 2048 * 2048 / predict(program, [], KV260).cycles >= 0.9 * 2048
