@@ -21,3 +21,19 @@ def test_every_link_leads_to_a_file():
         if not (page.parent / target).exists()
     ]
     assert broken == []
+
+
+def fenced(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+
+
+def test_the_compilers_example_runs():
+    (example,) = fenced("compiler.md", "python")
+    exec(example, names := {})
+    assert len(names["program"]) == 2
+    assert {64 * 40, 3} <= set(names["arguments"])
+
+
+def test_the_walk_through_one_layer_prints_what_it_shows(capsys):
+    exec(*fenced("one-layer.md", "python"), {})
+    assert [capsys.readouterr().out] == fenced("one-layer.md", "text")
