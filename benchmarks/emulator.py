@@ -24,6 +24,7 @@ from twinmac.devices.emulator.threads import default_threads
 from twinmac.perf.usage import Usage
 from twinmac.runtime.model import Model
 from twinmac.runtime.runner import DeviceRunner
+from twinmac.runtime.sampling import Sampler
 from twinmac.runtime.session import Session
 
 Contender = Callable[[list[int], int], int]
@@ -34,9 +35,11 @@ def emulator(model: Model, threads: int) -> Contender:
     device = ModelledDevice(model.hardware, threads)
     session = Session(DeviceRunner(model.source.converted, model.compiled, device), model.context)
 
+    pick = Sampler().picker(session.runner.vocab_size, session.runner.logit_bits)
+
     def next_token(tokens: list[int], cached: int) -> int:
         del session.cached[cached:]
-        return int(session.last_logits(tokens, Usage()).argmax())
+        return pick(session.last_logits(tokens, Usage()), 0, len(tokens))
 
     return next_token
 

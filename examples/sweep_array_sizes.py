@@ -15,7 +15,7 @@ name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruc
 sizes = [(8, 16, 1), (16, 16, 1), (16, 32, 1), (32, 32, 1), (32, 32, 2), (32, 32, 4)]
 
 dsps, prefill, decode = [], [], []
-print("array           DSPs   prefill   decode   (tokens/s, cycle model, 400 MHz design target)")
+print("array           DSPs   prefill   decode   (tokens/s, cycle model, 300 MHz design target)")
 for width, height, arrays in sizes:
     hardware = Hardware(gemm=GemmConfig(width=width, height=height, arrays=arrays))
     figures = twinmac.estimate(name, hardware, prompt_tokens=256, new_tokens=8)
@@ -30,6 +30,6 @@ axes.loglog(dsps, prefill, "o-", label="prefill of 256 tokens")
 axes.loglog(dsps, decode, "o-", label="decode")
 axes.set_xticks(dsps, [f"{count:,}" for count in dsps])
 axes.set_xticks([], minor=True)
-axes.set(xlabel="DSPs in the array", ylabel="tokens/s (cycle model, 400 MHz design target)")
+axes.set(xlabel="DSPs in the array", ylabel="tokens/s (cycle model, 300 MHz design target)")
 axes.legend()
 figure.savefig("array_sizes.svg")

@@ -240,7 +240,7 @@ class _Generator:
         src_pitch, _, src_words = self.strides(rows, 1, groups)
         dest_pitch, _, dest_words = self.strides(rows, 1, blocks * block_words)
         f = MatmulFlags
-        flags = self.flags(f.w_scale, f.a_scale, f.bias, f.findemax) | f.to_sfu * to_sfu
+        flags = self.flags(f.w_scale, f.a_scale, f.bias, f.findemax, f.settled) | f.to_sfu * to_sfu
         if not self.noise and self.chance(0.6):
             flags |= f.w_scale | f.a_scale
         cores = self.between(1, self.hardware.gemv.cores)
@@ -282,6 +282,7 @@ class _Generator:
         written = read // 2 if packs else read
         flags = self.flags(f.row_result, f.causal, f.swap_pairs)
         flags |= f.from_engine * bool(engine_values) | f.row_result * (kind.result == Result.NONE)
+        flags |= f.row_result * (opcode == Opcode.CVO_EXP_SCALE)
         operand = self.choose([*Operand][: 2 if kind.role == Role.REFERENCE else 3])
         fields = {"flags": flags, "operand": operand, "tokens": tokens, "heads": heads}
         fields |= {"length": length, "visible": self.between(0, length + 2)}

@@ -18,7 +18,7 @@ def test_run_streams_the_answer_and_keeps_statistics_apart(twinmac, converted):
     answer = package.load(converted).generate("Hi", 9, **sampling).finish()
     assert (result.status, result.out) == (0, answer.text + "\n")
     assert f"{answer.decode.cycles:,} cycles" in result.err
-    assert "from the cycle model; rates at the 400 MHz design target" in result.err
+    assert "from the cycle model; rates at the 300 MHz design target" in result.err
 
 
 def test_run_gives_json(twinmac, converted, tmp_path):
@@ -145,7 +145,7 @@ def test_bench_writes_a_table_a_trace_and_plots(twinmac, tmp_path):
         "".join(ElementTree.parse(tmp_path / "plots" / name).getroot().itertext())
         for name in ("roofline.svg", "timeline.svg")
     )
-    assert "$a_<b>$, 400 MHz design target" in roofline
+    assert "$a_<b>$, 300 MHz design target" in roofline
     assert "decode, layer 0 (model)" in timeline
 
 

@@ -50,8 +50,8 @@ class Harness:
                 device.write(segment.number, 0, rng.integers(0, 256, segment.size_bytes, np.uint8))
         device.l2[:] = rng.integers(0, 256, device.l2.shape, np.uint8)
         device.exponents[:] = rng.integers(0, 8, device.exponents.shape, np.uint8)
-        healthy = device.run
-        device.run = lambda program, *rest, **more: healthy(self.rewrite(program), *rest, **more)
+        healthy = device.prepare
+        device.prepare = lambda program, *rest: healthy(self.rewrite(program), *rest)
 
     def rewrite(self, program):
         return program

@@ -71,14 +71,25 @@ def test_a_model_cut_into_many_segments_gives_the_same_logits(converted, monkeyp
     np.testing.assert_array_equal(harness.logits(IDS[:140]), expected)
 
 
-def test_generating_needs_one_routine_to_decode_and_one_to_check_guesses():
+def test_one_routine_decodes_at_every_position_and_one_checks_up_to_15_guesses():
     model = CompiledModel(smollm2_135m(), KV260, 4096)
     assert model.speculation_tokens == 32
     assert len({model.prepare(batch("gemv", 1, at, "last"))[0] for at in range(0, 4096, 65)}) == 1
     checks = {
-        model.prepare(batch("gemm", n, at, "all"))[0] for n in (1, 2, 32) for at in (0, 999, 4064)
+        model.prepare(batch("gemm", n, at, "all"))[0] for n in (1, 2, 16) for at in (0, 999, 4080)
     }
     assert len(checks) == 1
+
+
+@pytest.mark.parametrize("graph", [shape(64, 960, 2560, 15, 5, 64, 2), llama_3b(2, 64)])
+def test_every_batch_up_to_the_largest_has_a_routine(graph):
+    """Longer contexts leave room for fewer rows, though not steadily so."""
+    model = CompiledModel(graph, KV260, 8192)
+    for position in (0, 230, 1000, 2040, 3000, 6000):
+        for tokens in {17, model.speculation_tokens, 33, model.max_tokens(position)}:
+            if tokens <= model.max_tokens(position):
+                run = model.prepare(batch("gemm", tokens, position, "last"))
+                check_run(*run, KV260, segment_bytes(model))
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ class Kria:
         monkeypatch.setattr(uio, "map_registers", lambda _: self)
 
     def __getitem__(self, word):
+        if isinstance(word, slice):
+            return np.array([self[it] for it in range(word.start, word.stop)])
         for clock, per_tick in (("core", CORE_CLOCKS_PER_TICK), ("axi", 1)):
             if 4 * word == address(f"{clock}_ticks"):
                 return int(time.perf_counter() * self.real_mhz[clock] * 1e6 / per_tick) % 2**32

@@ -192,7 +192,7 @@ def test_an_interrupt_that_never_comes_is_named(kria):
 def test_a_run_that_a_killed_process_left_is_stopped(kria):
     with opened(kria) as board:
         prepare_copy(board)
-        board._load(copy(planes=60_000))
+        board._select(copy(planes=60_000))
     kria.harness.write_register(address("control"), 1)
     assert kria.harness.read_register(address("status")) == 1
     with opened(kria):

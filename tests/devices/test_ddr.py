@@ -119,10 +119,10 @@ def test_a_write_lands_at_its_response_and_obeys_its_strobes(library):
     traffic = Traffic(library)
     traffic.start(readers=0, writers=1, beats=1, bursts=1, quirks=IGNORE_RESPONSES)
     assert not traffic.harness.wait(1e-5)
-    assert not traffic.buffer.read(0, 32).any()
+    assert not traffic.buffer.view(0, 32).any()
     traffic.harness.write_register(4 * 6, 0)
     assert traffic.harness.wait(1e-6)
-    assert traffic.buffer.read(0, 32).tolist() == [0x5A] * 15 + [0] * 17
+    assert traffic.buffer.view(0, 32).tolist() == [0x5A] * 15 + [0] * 17
 
 
 def test_stalls_and_noise_are_seeded_and_leave_the_data_alone(library):
@@ -143,7 +143,7 @@ def test_stalls_and_noise_are_seeded_and_leave_the_data_alone(library):
     assert first == again
     assert first[0] > 1.5 * calm[0] and first[0] != other[0]
     assert calm[1] == 0 and 0 != first[1] != other[1]
-    assert len(set(Traffic(library, ddr_noise=True).buffer.read(0, 4096))) > 250
+    assert len(set(Traffic(library, ddr_noise=True).buffer.view(0, 4096))) > 250
 
 
 @pytest.mark.parametrize(
@@ -194,4 +194,4 @@ def test_a_waveform_has_even_clocks_and_the_same_run(library, tmp_path):
     for line in lines:
         now = int(line[1:]) if line.startswith("#") else now
         edges += [now] * (line in (f"0{code}", f"1{code}"))
-    assert set(np.diff(edges[1:])) == {1250}
+    assert set(np.diff(edges[1:])) == {1666, 1667}

@@ -9,7 +9,7 @@ from tests import fractions_bf16 as exact
 from twinmac.devices.emulator import Emulator
 from twinmac.spec import isa
 from twinmac.spec.config import Hardware
-from twinmac.spec.functions import Function, table
+from twinmac.spec.functions import table
 from twinmac.spec.isa import MatmulFlags, Opcode, Operand, Output, VectorFlags, WeightCode
 from twinmac.spec.numbers import BF16_MAX, BF16_ONE, from_bf16, to_bf16
 from twinmac.spec.program import Program
@@ -52,7 +52,8 @@ def patterns(rng, count, *exponents):
 
 
 @pytest.mark.parametrize(
-    "opcode", [code for code, op in isa.VECTOR_OPS.items() if op.function != Function.IDENTITY]
+    "opcode",
+    [Opcode.CVO_EXP, Opcode.CVO_GELU, Opcode.CVO_SILU, Opcode.CVO_RECIP, Opcode.CVO_RSQRT],
 )
 def test_each_function_on_all_inputs(bench, opcode):
     bench.put(A, np.arange(1 << 16, dtype=np.uint16))
@@ -111,7 +112,7 @@ def test_the_post_process_rounds_in_the_specified_order(bench, exponent):
     bench.exponents[: shifts.size] = shifts.ravel()
     fields = {"rows": rows, "groups": 3, "src_pitch": 3, "group_stride_lines": INT4.lines}
     fields |= {"w_scale_reg": B, "bias_reg": B + 4, "a_scale_reg": C, "e_max_reg": ROW}
-    fields["flags"] = sum(MatmulFlags) - MatmulFlags.to_sfu
+    fields["flags"] = sum(MatmulFlags) - MatmulFlags.to_sfu - MatmulFlags.settled
 
     sums = (a << shifts.repeat(32, axis=1)) @ (w * sub_scales.repeat(32, axis=1)).T
     y = [

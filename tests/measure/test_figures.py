@@ -1,6 +1,7 @@
 """eval, estimate and bench."""
 
 import json
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import twinmac
 from twinmac.measure.bench import measure_phases
 from twinmac.measure.evaluate import evaluate
 from twinmac.perf.timeline import write_trace
+from twinmac.perf.usage import Usage
 from twinmac.runtime.model import Model
 from twinmac.runtime.source import ModelSource
 from twinmac.spec.config import PRESETS, GemmConfig
@@ -62,11 +64,11 @@ def test_eval_agrees_with_scipy_over_the_windows(converted, checkpoint, own_cach
 
 
 def test_the_roofline_is_the_boards_known_limit(tmp_path):
-    # 106.2M MACs a prompt token at 819 GMAC/s; 71.5 MB and the KV cache a new one at 13.33 GB/s.
+    # 106.2M MACs a prompt token at 614 GMAC/s; 71.5 MB and the KV cache a new one at 13.33 GB/s.
     figures = twinmac.estimate(write_config(tmp_path), prompt_tokens=1024, new_tokens=1)
     prefill, decode = (figures[phase]["roofline"] for phase in ("prefill", "decode"))
     assert (prefill["bound"], decode["bound"]) == ("compute", "memory")
-    assert prefill["tokens_per_s"] == pytest.approx(7713, rel=0.01)
+    assert prefill["tokens_per_s"] == pytest.approx(5785, rel=0.01)
     assert decode["tokens_per_s"] == pytest.approx(160, rel=0.01)
     assert figures["memory"]["weights_bytes"] == pytest.approx(71.5e6, rel=0.01)
     assert figures["fits"]
@@ -107,13 +109,54 @@ def test_the_rtl_decodes_from_the_memory_that_the_emulator_left(converted):
 def test_a_trace_has_every_instruction_and_no_overlap_on_a_track(model, tmp_path):
     prefill, decode = measure_phases(model, 100, 3)
     traces = prefill.traces + decode.traces
-    write_trace(tmp_path / "trace.json", traces, clock_mhz=400)
+    write_trace(tmp_path / "trace.json", traces, clock_mhz=300)
     records = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     slices = [record for record in records if record["ph"] == "X"]
     assert len(slices) == sum(len(program) for program, _ in traces)
     cycles = prefill.cycles + decode.cycles / 3
-    assert max(it["ts"] + it["dur"] for it in slices) == pytest.approx(cycles / 400, rel=0.01)
+    assert max(it["ts"] + it["dur"] for it in slices) == pytest.approx(cycles / 300, rel=0.01)
     ends = {record["tid"]: 0 for record in records if record["name"] == "thread_name"}
     for record in sorted(slices, key=lambda record: record["ts"]):
         assert record["ts"] >= ends[record["tid"]] - 1e-6
         ends[record["tid"]] = record["ts"] + record["dur"]
+
+
+def test_guesses_cost_the_same_in_bench_and_estimate_and_give_no_tokens(model, checkpoint):
+    _, plain = measure_phases(model, 100, 3)
+    _, checking = measure_phases(model, 100, 3, guesses=15)
+    estimated = twinmac.estimate(checkpoint, prompt_tokens=100, new_tokens=3, guesses=15)
+    assert (checking.tokens, checking.passes) == (3, 3)
+    assert checking.cycles == estimated["decode"]["cycles"] > plain.cycles
+    with pytest.raises(twinmac.TwinmacError, match=r"guesses .* 0 to 31"):
+        measure_phases(model, 100, 3, guesses=32)
+
+
+@pytest.mark.parametrize(("source", "rate"), [("board", 10 / 1.5), ("rtl", 10 / 7)])
+def test_the_hosts_time_counts_twelvefold_except_on_the_board(source, rate):
+    usage = Usage(10, cycles=300_000_000, host_seconds=0.5, cycles_source=source)
+    assert usage.figures(300)["tokens_per_s"] == 10
+    assert usage.figures(300)["tokens_per_s_with_host"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize("backend", ["emulator", "rtl"])
+def test_the_hosts_time_is_that_between_passes_and_no_other(converted, backend, monkeypatch):
+    """The clock moves only where this test moves it."""
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def slow(function, seconds):
+        def slower(*arguments):
+            now[0] += seconds
+            return function(*arguments)
+
+        return slower
+
+    with twinmac.load(converted, backend, "tiny", context=64) as model:
+        runner = model.device_runner
+        runner.write_input, runner.prepare = slow(runner.write_input, 1), slow(runner.prepare, 100)
+        model.text.decode = slow(model.text.decode, 100)
+        if backend == "rtl":
+            simulated = runner.device.harness._functions
+            simulated["write"] = slow(simulated["write"], 100)
+        answer = model.generate([5, 6, 7], 4, speculation=False).finish()
+    assert (answer.prefill.host_seconds, answer.decode.host_seconds) == (0, 3)

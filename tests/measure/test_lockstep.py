@@ -16,15 +16,15 @@ def plant_fault(model, right, index, field, only_once=False):
     device, place = model.device_runner.device, slice(index * 64, (index + 1) * 64)
     code = bytearray(right.code)
     np.frombuffer(code, FORMATS[Opcode(code[place][0])].dtype)[field][index] += 2
-    healthy, faults = device.run, []
+    healthy, faults = device.prepare, []
 
-    def run(program, *arguments, **options):
+    def prepare(program, *rest):
         if program.code[place] == right.code[place] and not (only_once and faults):
             faults.append(index)
             program = Program(bytes(code[: len(program.code)]), program.hardware_hash)
-        return healthy(program, *arguments, **options)
+        return healthy(program, *rest)
 
-    device.run = run
+    device.prepare = prepare
 
 
 def find(right, opcode, layer):
@@ -37,7 +37,7 @@ def find(right, opcode, layer):
     [
         (("gemm", 40, 0, "last"), Opcode.GEMM, 1, "w_scale_reg"),
         (("gemm", 40, 0, "last"), Opcode.STORE, 0, "src_reg"),
-        (("gemv", 1, 40, "last"), Opcode.CVO_EXP, 1, "src_reg"),
+        (("gemv", 1, 40, "last"), Opcode.CVO_EXP_SCALE, 1, "src_reg"),
         (("gemv", 1, 40, "last"), Opcode.CVO_SILU, 0, "b_reg"),
     ],
 )
@@ -61,7 +61,7 @@ def test_a_fault_that_does_not_recur_is_still_reported(model):
 def test_the_search_also_works_on_the_rtl(converted):
     with Model(converted, "rtl", "tiny", context=64) as model:
         right, _ = model.compiled.prepare(batch("gemv", 1, 3, "last"))
-        index = find(right, Opcode.CVO_EXP, 1)
+        index = find(right, Opcode.CVO_EXP_SCALE, 1)
         plant_fault(model, right, index, "src_reg")
         with pytest.raises(MismatchError, match=f"instruction {index} "):
             run_in_lock_step(model, PROMPT[:3], 1)

@@ -64,7 +64,9 @@ def test_a_file_gives_back_all_that_was_written_wherever_its_header_puts_it(path
     assert model.image.ctypes.data % 64 == 0
     np.testing.assert_array_equal(model.image, IMAGE, strict=True)
     np.testing.assert_array_equal(model.read_image(6464, 9000), IMAGE[6464:][:9000])
-    np.testing.assert_array_equal(model.embeddings([10, 0, 10]), EMBED[[10, 0, 10]], strict=True)
+    assert [model.embedding(it) for it in (10, 0, 10)] == [
+        EMBED[it].tobytes() for it in (10, 0, 10)
+    ]
 
 
 @pytest.mark.parametrize(

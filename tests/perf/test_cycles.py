@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 
 from tests.compiler.harness import batch, segment_bytes
-from tests.compiler.shapes import shape, smollm2_135m
+from tests.compiler.shapes import llama_1b, shape, smollm2_135m
+from twinmac.compiler.batches import checking_batch, plan_batches
 from twinmac.compiler.matmul import CompiledMatmul
 from twinmac.compiler.model import CompiledModel
 from twinmac.devices.simulator import Simulator
+from twinmac.models.rows import text_rows
 from twinmac.perf.cycles import predict
 from twinmac.spec.config import (
     PRESETS,
@@ -28,7 +30,7 @@ HARDWARE = {
     "kv260": KV260,
     "tiny": TINY,
     "two arrays": Hardware(GemmConfig(16, 8, 4, 2), GemvConfig(3, 16), MemoryConfig(512, 64, 2)),
-    "slow core": replace(KV260, clocks=Clocks(core_mhz=250)),
+    "fast core": replace(KV260, clocks=Clocks(core_mhz=400)),
     "slow DDR": replace(KV260, ddr=DdrProfile((2.0, 3.9, 5.5, 6.4), 450, 50, 6)),
 }
 GRAPHS = {
@@ -51,7 +53,9 @@ def assert_predicted(hardware, program, arguments, sizes):
         counted.counters[name] for name in EXACT
     ]
     assert predicted.cycles == pytest.approx(counted.cycles, rel=0.05)
-    margin = 0.1 * counted.cycles  # for where the time goes
+    for name in ("matrix_active", "vector_active"):
+        assert predicted.counters[name] == pytest.approx(counted.counters[name], rel=0.1), name
+    margin = 0.1 * counted.cycles  # for where the rest of the time goes
     for name, count in counted.counters.items():
         if not name.startswith("stream"):
             assert predicted.counters[name] == pytest.approx(count, abs=margin), name
@@ -87,18 +91,30 @@ def test_a_product_takes_within_5_percent_of_the_prediction(hardware, sizes, eng
     assert_predicted(compiled.hardware, *compiled.programs, [], compiled.segment_bytes)
 
 
-@pytest.mark.parametrize(
-    ("batches", "tokens_per_s"),
-    [
-        ([("gemv", 1, 128, "last")], 165),
-        ([("gemv", 1, 1024, "last")], 136),
-        ([("gemm", 128, 0, "none"), ("gemm", 128, 128, "last")], 0.8 * 7713),
-    ],
-)
-def test_smollm2_is_scheduled_to_reach_its_rates(batches, tokens_per_s):
+def pass_cycles(model, position, rows):
+    return model.predict(checking_batch(position, rows))[1].cycles
+
+
+def prefill_rate(model, tokens):
+    batches = plan_batches(text_rows([0] * tokens, 0, "last"), model.max_tokens)
+    return tokens * 300e6 / sum(model.predict(it)[1].cycles for it in batches)
+
+
+def test_smollm2_is_scheduled_to_reach_its_rates():
     model = CompiledModel(smollm2_135m(), KV260, 4096)
-    cycles = sum(model.predict(batch(*each))[1].cycles for each in batches)
-    assert sum(each[1] for each in batches) * 400e6 / cycles >= tokens_per_s
+    assert 300e6 / pass_cycles(model, 128, 1) >= 0.99 * 174
+    assert 300e6 / pass_cycles(model, 1024, 1) >= 0.99 * 152
+    assert prefill_rate(model, 256) >= 0.99 * 4902
+    assert prefill_rate(model, 2048) >= 3300
+    assert pass_cycles(model, 200, 16) <= 1.12 * pass_cycles(model, 200, 1)
+    assert pass_cycles(model, 1000, 16) <= 1.30 * pass_cycles(model, 1000, 1)
+
+
+def test_llama_1b_is_scheduled_to_reach_its_rates():
+    model = CompiledModel(llama_1b(), KV260, 4096)
+    assert prefill_rate(model, 2048) >= 520
+    assert pass_cycles(model, 200, 16) <= 1.04 * pass_cycles(model, 200, 1)
+    assert pass_cycles(model, 200, 32) <= 1.40 * pass_cycles(model, 200, 1)
 
 
 def test_a_large_product_is_scheduled_to_keep_the_array_90_percent_busy():

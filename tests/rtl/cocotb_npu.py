@@ -32,7 +32,7 @@ class Buffer:
     def write(self, offset, data):
         self.memory.write(self.address + offset, data.tobytes())
 
-    def read(self, offset, size_bytes):
+    def view(self, offset, size_bytes):
         return np.frombuffer(self.memory.read(self.address + offset, size_bytes), np.uint8)
 
     def free(self):
@@ -71,6 +71,12 @@ class Transport:
         if not self.dut.irq.value:
             await First(RisingEdge(self.dut.irq), Timer(round(seconds * 1e9), "ns"))
         return bool(self.dut.irq.value)
+
+    def read_registers(self, offset, count):
+        return [self.read_register(offset + 4 * index) for index in range(count)]
+
+    def host_seconds(self):
+        return 0.0
 
     def allocate(self, size_bytes):
         return Buffer(self.memory, next(self.addresses), size_bytes)

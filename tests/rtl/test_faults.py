@@ -138,7 +138,7 @@ def test_a_write_error_names_the_store(rtl):
 def test_a_silent_memory_ends_the_run_and_its_late_answers_do_no_harm(
     rtl, after_bursts, instruction
 ):
-    bad_ddr.silence(rtl.harness, 5 * WATCHDOG_CYCLES / 400e6, after_bursts)
+    bad_ddr.silence(rtl.harness, 5 * WATCHDOG_CYCLES / 300e6, after_bursts)
     program = vector(), load(lines=1024), store(wait_matrix=1, row_bytes=SEGMENT_BYTES)
     assert fault_of(rtl, *program) == (Fault.STALL, instruction)
     case = random_case(TINY, 3)

@@ -35,6 +35,11 @@ def test_m1_the_full_array_does_2048_macs_in_every_clock_across_tiles(full):
     assert streams["results"].clocks == streams["results"].count
 
 
+def test_m3_sixteen_rows_take_tiles_as_fast_as_their_lines_arrive(full):
+    streams = full.run(engine_test(FULL, [Matmul.random(0, 16, 2, 4)]), stalls=0)
+    assert streams["weights"].clocks == streams["weights"].count == 8 * 17
+
+
 def test_m2_and_correction_3_each_column_is_two_cascades_of_16(full):
     pes = [dsp for dsp in full.primitives("DSP48E2") if dsp["CEA2"] == "load"]
     modes = [Mode(int(dsp["OPMODE"].split("h")[1], 16)) for dsp in pes]
@@ -45,11 +50,12 @@ def test_m5_every_dsp_has_its_m_register(full):
     assert [dsp["MREG"] for dsp in full.primitives("DSP48E2")] == ["32'd1"] * (1024 + 64)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 9])
-def test_m3_passes_follow_every_max_of_rows_and_width_clocks(small, rows):
-    streams = small.run(engine_test(SMALL, [Matmul.random(rows, rows, 1, 3)]), stalls=0)
-    passes = 3 * SMALL.passes_per_tile
-    assert streams["activations0"].clocks == (passes - 1) * max(rows, SMALL.width) + rows
+def test_m3_passes_follow_every_max_of_rows_and_half_the_width_clocks(tmp_path):
+    config = GemmConfig(width=8, height=8, cascade=4)
+    design, passes = Design(AxiStreamEngine(config), tmp_path), 3 * config.passes_per_tile
+    for rows in (1, 2, 3, 4, 9):
+        streams = design.run(engine_test(config, [Matmul.random(rows, rows, 1, 3)]), stalls=0)
+        assert streams["activations0"].clocks == (passes - 1) * max(rows, 4) + rows
 
 
 def test_m3_and_m4_a_tile_stays_while_its_activations_and_results_stall(small):

@@ -25,7 +25,7 @@ def logits_of(runner, prompt_tokens):
     tokens = np.random.default_rng(0).integers(0, 300, prompt_tokens + NEW_TOKENS).tolist()
     session = Session(runner, CONTEXT)
     ends = range(prompt_tokens, len(tokens) + 1)
-    return [session.last_logits(tokens[:end], Usage()) for end in ends]
+    return [session.last_logits(tokens[:end], Usage()).values() for end in ends]
 
 
 @pytest.mark.parametrize(

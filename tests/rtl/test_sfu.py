@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from fractions import Fraction
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tests.fractions_bf16 import rn, value
 from tests.icarus import Design
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.export.bundles.testbench import Stream, StreamTest, split
+from twinmac.perf.costs import sfu_latency
 from twinmac.rtl.interfaces import Word, instruction_layout
 from twinmac.rtl.sfu.unit import Sfu
 from twinmac.spec.config import PRESETS
@@ -54,6 +56,7 @@ def run(device, values, *steps, words=WORDS):
 
 
 FUNCTIONS = [code for code, op in VECTOR_OPS.items() if op.function != Function.IDENTITY]
+FUNCTIONS.remove(Opcode.CVO_EXP_SCALE)
 
 
 @pytest.mark.parametrize("opcode", [Opcode.CVO_SCALE, *FUNCTIONS], ids=lambda code: code.name)
@@ -87,6 +90,21 @@ def test_v9_softmax_sums_to_one(device, scores):
     np.testing.assert_allclose(found, exact / exact.sum(), rtol=0.07)
 
 
+@pytest.mark.parametrize("length", [1, 16, 45])
+def test_exp_scale_is_exp_and_then_scale(device, length):
+    values = to_bf16(np.random.default_rng(length).normal(0, 3, 25 * LANES))
+    rows = {"length": length, "tokens": 7, "src_pitch": 3, "dest_pitch": 3, "row_pitch": 1}
+    rows |= {"flags": VectorFlags.row_result | VectorFlags.causal, "visible": length // 2}
+    negated_max = Opcode.CVO_REDUCE_MAX, rows | {"row_factor": rn(-1)}
+    scales = rows | {"operand": Operand.MATRIX, "b_reg": 22}
+    exp = Opcode.CVO_EXP, rows | FROM_ROW | {"b_pitch": 1, "row_reg": 30}
+    apart, _ = run(device, values, negated_max, exp, (Opcode.CVO_SCALE, scales))
+    fused, _ = run(device, values, negated_max, (Opcode.CVO_EXP_SCALE, scales))
+    apart, fused = apart.reshape(-1, LANES), fused.reshape(-1, LANES)
+    apart[ROW : ROW + 7, 1] = apart[30:37, 0]
+    np.testing.assert_array_equal(fused[np.r_[:25, ROW:WORDS]], apart[np.r_[:25, ROW:WORDS]])
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_v9_the_longest_row_of_the_largest_values_sums_without_overflow(device, sign):
     x = rn(sign * Fraction(255, 128))
@@ -105,21 +123,19 @@ def test_v9_each_token_sums_its_own_window_and_nothing_else(device):
         assert l2[ROW * LANES :: LANES].tolist() == [rn(int(w.sum())) for w in windows]
 
 
+def has_a_result(opcode, flags):
+    return flags or (VECTOR_OPS[opcode].result and opcode != Opcode.CVO_EXP_SCALE)
+
+
 @pytest.mark.parametrize(
-    ("opcode", "flags", "latency"),
-    [
-        (Opcode.CVO_SILU, 0, 35),
-        (Opcode.CVO_QUANT, 0, 49),
-        (Opcode.CVO_REDUCE_MAX, VectorFlags.row_result, 53),
-        (Opcode.CVO_EXP, VectorFlags.row_result, 64),
-    ],
+    ("opcode", "flags"), [it for it in product(VECTOR_OPS, (0, 1)) if has_a_result(*it)]
 )
-def test_v9_a_word_takes_a_clock_and_a_row_result_one_more(device, opcode, flags, latency):
+def test_v9_a_word_takes_a_clock_and_a_row_result_one_more(device, opcode, flags):
     fields = {"length": 160, "src_pitch": 10, "dest_reg": 1024, "dest_pitch": 10, "flags": flags}
     fields |= {"row_reg": 2040}
     steps = [(opcode, fields | {"tokens": tokens}) for tokens in (1, 101)]
     _, (short, long) = run(device, [], *steps, words=2048)
-    assert short - (10 + flags) == pytest.approx(latency, abs=3)
+    assert short - (10 + flags) == sfu_latency(opcode, flags)
     assert long - short == 100 * (10 + flags)
 
 
@@ -131,13 +147,17 @@ def test_no_x_comes_from_idle_ports_and_nothing_is_left_over_between_instruction
         (Opcode.CVO_REDUCE_SUM, 0),
         (Opcode.CVO_PACK, VectorFlags.row_result),
         (Opcode.CVO_SILU, 0),
+        (Opcode.CVO_EXP_SCALE, VectorFlags.row_result),
         (Opcode.CVO_REDUCE_SQUARES, VectorFlags.row_result),
     ]
     silu = to_bf16(from_bf16(table(Function.SILU)[to_bf16(x)]) * 2)
+    exps = from_bf16(to_bf16(np.exp(x - 11.0)))
     writes = [
         (8, *split((2 * x).astype(np.int8).tobytes(), WORD_BYTES)),
         (ROW, rn(40)),
         *enumerate(split(silu.tobytes(), WORD_BYTES), 8),
+        *enumerate(split(to_bf16(2 * exps).tobytes(), WORD_BYTES), 8),
+        (ROW, rn(2) | int(to_bf16(exps.sum())) << 16),
         (ROW, rn(int((x * x).sum()))),
     ]
 
@@ -147,11 +167,13 @@ def test_no_x_comes_from_idle_ports_and_nothing_is_left_over_between_instruction
 
     instructions = [layout.const(usual | {"opcode": o, "flags": f}).as_bits() for o, f in steps]
     always = ["write__room", "write__idle", "a__address__ready", "b__address__ready"]
+    always.append("shift__address__ready")
     sources = [
         stream("instruction", layout.size, instructions),
         stream("a__word", Word.size, split(to_bf16(x).tobytes(), WORD_BYTES) * len(steps)),
-        stream("b__word", Word.size, [rn(32), rn(2), rn(2), rn(32)]),
-        Stream("l2", dict.fromkeys(always, 1), [[1] * len(always)] * 400),
+        stream("b__word", Word.size, [rn(32), rn(2), rn(2), rn(2), rn(32)]),
+        stream("shift__word", Word.size, [rn(-11)] * len(steps)),
+        Stream("l2", dict.fromkeys(always, 1), [[1] * len(always)] * 600),
     ]
     sink = Stream("write", {"write__address": 16, "write__word": Word.size}, writes, "write__valid")
     Design(Sfu(), tmp_path).run(StreamTest(sources, [sink]), stalls=50)

@@ -7,6 +7,7 @@ import pytest
 import twinmac
 from tests.random_checkpoint import write_checkpoint
 from twinmac import TwinmacError
+from twinmac.measure.bench import measure_phases
 from twinmac.runtime.chat import Conversation
 from twinmac.runtime.generation import Generation
 from twinmac.runtime.guessing import CheckingCost
@@ -58,6 +59,34 @@ def test_the_float_backend_generates_and_counts_no_cycles(checkpoint, own_cache)
 def test_the_pieces_join_to_the_text_of_the_tokens(model):
     answer = model.generate("Grüße", max_tokens=40, temperature=1)
     assert "".join(answer) == answer.text == model.text.decode(answer.token_ids)
+
+
+def test_between_two_passes_the_host_only_picks_a_token(model, monkeypatch):
+    """Compiling, preparing and detokenising all fall between a doorbell and its interrupt."""
+    device, steps = model.device_runner.device, []
+
+    def note(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *rest: (steps.append(name), method(*rest))[1])
+
+    for owner, name in [(device, "start"), (device, "wait"), (device, "prepare")]:
+        note(owner, name)
+    note(model.text, "decode")
+    model.session.cached = []
+    answer = model.generate(TOKENS, 6, speculation=False).finish()
+    gaps = [steps[at + 1] for at, step in enumerate(steps) if step == "wait"]
+    assert answer.prefill.passes > 1
+    assert gaps[:-1] == ["start"] * (answer.prefill.passes + 4)
+
+
+def test_an_answer_that_is_dropped_with_a_pass_under_way_spoils_no_other(converted):
+    with twinmac.load(converted, "rtl", "tiny", context=64) as model:
+        next(dropped := model.generate(TOKENS[:9], 9, temperature=1))
+        assert model.session.under_way and not dropped.stop_reason
+        longer = TOKENS[:9] + dropped.token_ids + TOKENS[:2]
+        with twinmac.load(converted, context=64) as emulated:
+            expected = emulated.generate(longer, 3).finish().token_ids
+        assert model.generate(longer, 3).finish().token_ids == expected
 
 
 def test_an_answer_ends_with_the_context(converted):
@@ -123,13 +152,15 @@ def test_an_interrupted_pass_leaves_no_stale_cache(model, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model.device_runner, "read_logits", interrupt)
+        patch.setattr(model.device_runner, "finish", interrupt)
         (other := model.generate(TOKENS[100:140], 6)).finish()
     assert model.generate(TOKENS[:40], 6).finish().token_ids == expected
     assert other.finish().token_ids == model.generate(TOKENS[100:140], 6).finish().token_ids
 
 
-@pytest.mark.parametrize("sampler", [Sampler(), Sampler(0.15, 0.9, seed=3), Sampler(1, seed=4)])
+@pytest.mark.parametrize(
+    "sampler", [Sampler(), Sampler(0.15, 0.9, seed=3), Sampler(1, 1, 4, top_k=3)]
+)
 @pytest.mark.parametrize("context", [90, 512])
 def test_speculation_gives_exactly_the_same_tokens(converted, sampler, context):
     model = twinmac.load(converted, context=context)
@@ -151,11 +182,7 @@ def test_speculation_is_on_by_default_and_saves_cycles_on_a_loop(model):
 
 def test_the_cost_of_checking_is_what_the_device_then_counts(model):
     def cycles(rows):
-        usage = model.generate(TOKENS).decode
-        model.session.last_logits(TOKENS[:256], usage)
-        before = usage.cycles
-        model.session.last_logits(TOKENS[: 256 + rows], usage, rows)
-        return usage.cycles - before
+        return measure_phases(model, 256, 1, guesses=rows - 1)[1].cycles
 
     assert CheckingCost(model.compiled)(256, 15) == pytest.approx(cycles(16) / cycles(1), rel=0.1)
     assert CheckingCost(model.compiled, floor=9)(256, 2) == 19
@@ -199,6 +226,7 @@ def test_a_model_without_a_template_continues_the_text(tmp_path, own_cache):
         (lambda model: model.generate("Hi", 2.5), "2.5 must be a whole number"),
         (lambda model: model.generate("Hi", temperature="1"), "'1' must be a number"),
         (lambda model: model.generate("Hi", top_p=None), "must be a number"),
+        (lambda model: model.generate("Hi", top_k=None), "must be a whole number"),
         (lambda model: model.generate("Hi", seed=0.5), "must be a whole number"),
         (lambda model: model.generate("Hi", system=b"S"), "must be a text"),
         (lambda model: model.generate("Hi", raw="no"), "True or False"),

@@ -24,6 +24,7 @@ def bench(
             show_default=f"{defaults.NEW_TOKENS}, or {defaults.RTL_NEW_TOKENS} on the RTL",
         ),
     ] = None,
+    guesses: options.Guesses = 0,
     decode_only: Annotated[
         bool,
         Option("--decode-only", help="Start from the memory that the emulator's prefill leaves."),
@@ -72,7 +73,9 @@ def bench(
         trace = trace and outputs.enter_context(writing_file(trace, TRACE_SIGNATURE))
 
         with Model(model, backend, hardware, context) as loaded:
-            prefill, decode = bench.measure_phases(loaded, prompt_tokens, new_tokens, decode_only)
+            prefill, decode = bench.measure_phases(
+                loaded, prompt_tokens, new_tokens, decode_only, guesses
+            )
             figures = phase_figures(loaded.compiled.graph, loaded.hardware, prefill, decode)
             if speculation or (speculation is None and backend != "rtl"):
                 figures["speculation"] = {

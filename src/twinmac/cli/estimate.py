@@ -14,6 +14,7 @@ def estimate(
     model: Annotated[str, Argument(help="A model, or its config.json.")],
     prompt_tokens: options.PromptTokens = defaults.PROMPT_TOKENS,
     new_tokens: Annotated[int, Option(help="Tokens to decode.")] = defaults.NEW_TOKENS,
+    guesses: options.Guesses = 0,
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
     as_json: options.AsJson = False,
@@ -23,7 +24,12 @@ def estimate(
     Example: twinmac estimate HuggingFaceTB/SmolLM2-360M-Instruct --prompt-tokens 1024
     """
     figures = twinmac.estimate(
-        model, hardware, prompt_tokens=prompt_tokens, new_tokens=new_tokens, context=context
+        model,
+        hardware,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        context=context,
+        guesses=guesses,
     )
     if as_json:
         return print_json(figures)

@@ -37,6 +37,7 @@ def run(
     raw: options.Raw = False,
     max_tokens: options.MaxTokens = defaults.MAX_TOKENS,
     temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
     top_p: options.TopP = 1.0,
     seed: options.Seed = 0,
     speculation: options.Speculation = True,
@@ -59,6 +60,7 @@ def run(
             text,
             max_tokens,
             temperature=temperature,
+            top_k=top_k,
             top_p=top_p,
             seed=seed,
             system=system,
@@ -78,6 +80,7 @@ def chat(
     template_var: options.TemplateVars = None,
     max_tokens: options.MaxTokens = defaults.MAX_TOKENS,
     temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
     top_p: options.TopP = 1.0,
     seed: options.Seed = 0,
     speculation: options.Speculation = True,
@@ -95,7 +98,7 @@ def chat(
 
     require_stdin()
     variables = _variables(template_var)
-    sampling = vars(Sampler(temperature, top_p, seed))
+    sampling = vars(Sampler(temperature, top_p, seed, top_k))
     with Model(model, backend, hardware, context) as loaded:
         conversation = Conversation(loaded, system, max_tokens, variables)
         loaded.open()
@@ -162,7 +165,8 @@ def _stream(answer: "Generation", clock_mhz: float) -> None:
         line = f"{name}: {phase['tokens']:,} tokens in {phase['seconds']:.2f} s here"
         if phase["cycles"]:
             line += (
-                f"; {phase['cycles']:,} cycles, {phase['tokens_per_s']:,.1f} tokens/s on the NPU"
+                f"; {phase['cycles']:,} cycles, {phase['tokens_per_s']:,.1f} tokens/s on the NPU, "
+                f"{phase['tokens_per_s_with_host']:,.1f} with the host"
             )
         say(line)
     if figures["cycles_source"]:

@@ -33,6 +33,10 @@ Output = Annotated[Path, Option("--output", "-o", help="Where to write it.")]
 
 MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
 Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+Guesses = Annotated[
+    int, Option(help="Each pass of decode also checks so many wrong guesses: the price of rows.")
+]
+TopK = Annotated[int, Option(help="Sample from so many of the likeliest tokens; 0 is all.")]
 TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this share.")]
 Seed = Annotated[int, Option(help="The same seed gives the same answer.")]
 System = Annotated[str | None, Option(help="A system message.")]

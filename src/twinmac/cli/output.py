@@ -51,13 +51,14 @@ def print_phases(figures: dict[str, Any], units: bool) -> None:
     """Prefill and decode side by side; with `units`, also where their cycles went."""
 
     def cells(phase: dict[str, Any]) -> dict[str, str]:
-        roofline = phase["roofline"]
+        roofline, with_host = phase["roofline"], phase.get("tokens_per_s_with_host")
         column = {
             "tokens": f"{phase['tokens']:,}",
             "cycles": f"{phase['cycles']:,}",
             "cycles from": phase["cycles_source"],
             "DDR traffic": megabytes(phase["ddr_bytes"]),
             "tokens/s": f"{phase['tokens_per_s']:,.1f}",
+            **({"  with the host": f"{with_host:,.1f}"} if with_host else {}),
             "roofline, tokens/s": f"{roofline['tokens_per_s']:,.1f}",
             "  bound by": roofline["bound"],
             "  reached": f"{roofline['share']:.1%}",

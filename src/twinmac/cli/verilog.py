@@ -96,7 +96,7 @@ def write_block(block: BlockName, options: dict[str, Any], folder: Path, name: s
     from twinmac.export.bundles.scaler import write_scaler
     from twinmac.rtl.blocks.dual_mac import DualMacConfig
     from twinmac.rtl.blocks.scaler import ScalerConfig
-    from twinmac.spec.config import GemmConfig, GemvConfig, require_npu_width
+    from twinmac.spec.config import LOGIC_MHZ, GemmConfig, GemvConfig, require_npu_width
     from twinmac.spec.hardware_file import load_hardware
 
     def given(config: Any) -> dict[str, Any]:
@@ -127,4 +127,5 @@ def write_block(block: BlockName, options: dict[str, Any], folder: Path, name: s
     if block is BlockName.NPU:
         return write_npu_bundle(replace(base, gemm=gemm, gemv=gemv), folder, name)
     config = gemm if block is BlockName.GEMM else gemv
-    return write_engine(config, folder, name, "post_process" in options, base.clocks.core_mhz)
+    clock_mhz = base.clocks.core_mhz if "hardware" in options else LOGIC_MHZ
+    return write_engine(config, folder, name, "post_process" in options, clock_mhz)

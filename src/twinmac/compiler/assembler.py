@@ -104,11 +104,13 @@ class Assembler:
         self._operations.append(values)
 
     def repeat(self, instructions: list[Instruction], layer: int) -> None:
-        """Append some earlier instructions again, for another layer."""
+        """Append some earlier instructions again, for another layer, from the present rank on."""
         labels = {label: Label(label.step, layer) for label in {it.label for it in instructions}}
+        number, shift = self.strand.number, self.strand.rank - instructions[0].strand.rank
+        strands = {it: Strand(number, it.rank + shift) for it in {it.strand for it in instructions}}
         self.instructions += [
-            Instruction(operation, symbol, labels[label], self.strand)
-            for operation, symbol, label, _ in instructions
+            Instruction(operation, symbol, labels[label], strands[strand])
+            for operation, symbol, label, strand in instructions
         ]
 
     def routine(self) -> Routine:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from twinmac.errors import TwinmacError
-from twinmac.models.rows import Logits, Row
+from twinmac.models.rows import Logits, Row, text_rows
 from twinmac.spec.isa import Opcode
 from twinmac.spec.layout import ceil_div
 
@@ -31,6 +31,11 @@ class Batch(NamedTuple):
     @property
     def logit_rows(self) -> int:
         return {"none": 0, "last": 1, "all": len(self.rows)}[self.logits]
+
+
+def checking_batch(position: int, tokens: int) -> Batch:
+    """The shape of a pass of decode: a token and any guesses after it, all with logits."""
+    return Batch("gemv" if tokens == 1 else "gemm", text_rows([0] * tokens, position, "all"))
 
 
 def plan_batches(

@@ -1,6 +1,7 @@
 """A model compiled for one hardware and context: its map of DDR, and a routine for any batch."""
 
 from functools import cached_property
+from itertools import takewhile
 
 from twinmac.compiler.assembler import Assembler, Routine
 from twinmac.compiler.batches import Batch, engine_opcode
@@ -18,12 +19,14 @@ from twinmac.spec.program import Program, Report
 
 MAX_CONTEXT = 32_768
 """The cache's strides must fit their 16-bit fields."""
-SHORT_BATCH_TOKENS = 32
+CHECKING_TOKENS = (16, 32)
+"""Guesses are checked in batches of up to these sizes, which have routines of their own. The first
+serves every position."""
 FIRST_BUCKET_POSITIONS = 256
 """Longer batches have a routine for contexts up to this, and one for each doubling."""
-SHORTEST_PAIRED = 5 / 8
+SHORTEST_PAIRED = 3 / 8
 """The least share of the array's rows for which two sub-batches are compiled. Each reads all the
-weights, and one that fills less than half of the array waits for them."""
+weights, and with fewer rows the array would wait for DDR."""
 LONGEST_ALONE = 13 / 16
 """A batch that fills more of the array's rows than this is faster as two sub-batches: the SFU's
 work that they hide then outweighs the second reading of the weights."""
@@ -61,8 +64,8 @@ class CompiledModel:
 
     @property
     def speculation_tokens(self) -> int:
-        """One GEMM routine serves every batch of up to this many tokens, at every position."""
-        return self._short.shape.tokens
+        """The most in a batch that checks guesses, at any position."""
+        return self._prefill(self.context)[0].shape.tokens
 
     def max_tokens(self, position: int) -> int:
         """The largest GEMM batch that can start at `position`. GEMV takes one token."""
@@ -87,9 +90,12 @@ class CompiledModel:
 
         plan, start = self._decode if gemv else self._short, 0
         if tokens > plan.shape.tokens:
-            bucket = next(i for i, end in enumerate(self._buckets) if end >= last + tokens)
-            plan = next(
-                it for it in self._prefill(self._buckets[bucket]) if it.shape.tokens >= tokens
+            bucket, plan = next(
+                (index, it)
+                for index, end in enumerate(self._buckets)
+                if end >= last + tokens
+                for it in self._prefill(end)
+                if it.shape.tokens >= tokens
             )
             start = max(self._buckets[bucket - 1] - plan.shape.tokens, 0) if bucket else 0
         routine = self._routine(plan, start if start <= first else 0, batch.logits)
@@ -115,13 +121,19 @@ class CompiledModel:
         return self._routines[plan, start, logits]
 
     def _largest(self, sub_batches: int, rows: range, slots: int) -> L2Plan | None:
+        """The plan with the most rows, or with as few as half of them if that is not cramped."""
         shapes = (Shape(Opcode.GEMM, sub_batches, count, slots) for count in reversed(rows))
         plans = (L2Plan(self.graph, self.hardware, shape) for shape in shapes)
-        return next((plan for plan in plans if plan.fits), None)
+        fitting = (plan for plan in plans if plan.fits)
+        largest = next(fitting, None)
+        if not (largest and largest.is_cramped and largest.shape.rows > CHECKING_TOKENS[-1]):
+            return largest
+        near = takewhile(lambda plan: 2 * plan.shape.rows >= largest.shape.rows, fitting)
+        return next((plan for plan in near if not plan.is_cramped), largest)
 
     @cached_property
     def _short(self) -> L2Plan:
-        plan = self._largest(1, range(1, SHORT_BATCH_TOKENS + 1), self.context)
+        plan = self._largest(1, range(1, CHECKING_TOKENS[0] + 1), self.context)
         assert plan, "one row needs no more room than decoding does"
         return plan
 
@@ -132,5 +144,7 @@ class CompiledModel:
             double = self._largest(2, range(int(most * SHORTEST_PAIRED), most + 1, 4), slots)
             most_alone = int(most * LONGEST_ALONE) if double else most
             single = self._largest(1, range(1, most_alone + 1), slots)
-            self._plans[slots] = [plan for plan in (single, double) if plan]
+            checking = self._largest(1, range(1, CHECKING_TOKENS[-1] + 1), slots)
+            plans = filter(None, (checking, single, double))
+            self._plans[slots] = sorted(plans, key=lambda plan: plan.shape.tokens)
         return self._plans[slots]

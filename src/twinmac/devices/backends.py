@@ -1,9 +1,11 @@
 """Devices by name. Each is imported when it is asked for: the emulator needs no Amaranth."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from twinmac.devices.device import Device
+from twinmac.devices.device import Device, Launch
 from twinmac.devices.emulator import Emulator
 from twinmac.errors import TwinmacError
 from twinmac.perf.cycles import predict
@@ -15,13 +17,27 @@ DEVICES = tuple(CYCLES_SOURCES)
 
 
 class ModelledDevice(Emulator):
-    """The emulator's bits, with the cycle model's counters."""
+    """The emulator's bits, with the cycle model's counters. It does its work in `wait`."""
 
-    def run(  # pyright: ignore[reportIncompatibleMethodOverride]
-        self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
-    ) -> Report:
+    _launch: Launch
+    _interrupted_s = _rung_s = 0.0
+
+    def prepare(self, program: Program, arguments: Sequence[int], trace: bool) -> Launch:
+        program.require_loadable(self.hardware.hash)
+        return Launch.of(program, arguments, trace)
+
+    def start(self, launch: Launch) -> None:
+        self._launch, self._rung_s = launch, time.perf_counter()
+
+    def wait(self) -> Report:
+        program, arguments, trace = self._launch
         super().run(program, arguments)
-        return predict(program, arguments, self.hardware, trace)
+        report = predict(program, arguments, self.hardware, trace)
+        report = replace(report, host_seconds=self._rung_s - self._interrupted_s)
+        self._interrupted_s = time.perf_counter()
+        return report
+
+    run = Device.run  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
 
 
 def require_backend(backend: str, choices: tuple[str, ...]) -> None:

@@ -1,7 +1,7 @@
 """What the emulator, the simulator and the board have in common."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,25 @@ from twinmac.errors import TwinmacError, require_range
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import SEGMENTS
 from twinmac.spec.layout import LINE_BYTES
-from twinmac.spec.program import Program, Report
+from twinmac.spec.program import Program, Report, require_arguments
+
+
+class Launch(NamedTuple):
+    """A run, with all done that can be while another is under way."""
+
+    program: Program
+    registers: list[int]
+    """The argument registers from 1 on. The rest are zero."""
+    trace: bool
+
+    @staticmethod
+    def of(program: Program, arguments: Sequence[int], trace: bool) -> "Launch":
+        return Launch(program, require_arguments(arguments)[1:][: len(arguments)].tolist(), trace)
 
 
 class Device(Protocol):
+    """A run that was started is given up by the next `start`, `write` or `allocate`."""
+
     hardware: Hardware
 
     def allocate(self, segment: int, size_bytes: int) -> None:
@@ -29,18 +44,30 @@ class Device(Protocol):
 
     def write(self, segment: int, offset: int, data: NDArray[np.generic]) -> None: ...
 
+    def view(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
+        """The memory itself, to be read before anything changes it."""
+        ...
+
     def read(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        """A copy."""
+        return self.view(segment, offset, size_bytes).copy()
+
+    def prepare(self, program: Program, arguments: Sequence[int], trace: bool) -> Launch:
+        """`arguments` go to registers 1, 2, … Another hardware's program is refused."""
+        ...
+
+    def start(self, launch: Launch) -> None:
+        """Ring the doorbell."""
+        ...
+
+    def wait(self) -> Report:
+        """For the end of the run that was started. Raises `DeviceFaultError` on a fault."""
         ...
 
     def run(
         self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
     ) -> Report:
-        """Run a program with `arguments` in registers 1, 2, …
-
-        Raises `DeviceFaultError` on a fault, and `TwinmacError` for other hardware's program.
-        """
-        ...
+        self.start(self.prepare(program, arguments, trace))
+        return self.wait()
 
     def close(self) -> None: ...
 

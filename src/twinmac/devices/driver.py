@@ -1,24 +1,28 @@
 """The one driver of the NPU's registers. The simulator and the board differ only in `Transport`."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.devices.device import require_segment, require_span
+from twinmac.devices.device import Device, Launch, require_segment, require_span
 from twinmac.errors import TwinmacError
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import ARGUMENTS
 from twinmac.spec.isa import SEGMENTS
 from twinmac.spec.layout import BURST_BYTES, round_up
-from twinmac.spec.program import DeviceFaultError, Fault, Program, Report, require_arguments
+from twinmac.spec.program import DeviceFaultError, Fault, Program, Report
 from twinmac.spec.registers import COUNTERS, MAGIC, REGISTERS, Control, Status, address
 
 BUFFER_ALIGNMENT_BYTES = 4096
 WATCHDOG_CYCLES = REGISTERS["watchdog"].initial
 RESIDENT_PROGRAMS, RESIDENT_BYTES = 32, 8 << 20
-_UNKNOWN = -1
+_ALL_UNKNOWN = [-1] * (ARGUMENTS - 1)
+_CONTROL, _FAULT, _COUNTERS = map(address, ("control", "fault", "counter"))
+_ARGUMENTS = [address("argument", number) for number in range(1, ARGUMENTS)]
+_START, _ACKNOWLEDGE = int(Control.START), int(Control.ACKNOWLEDGE)
 _DRAIN_WATCHDOG_PERIODS = 8
 _POLLS_PER_WATCHDOG_PERIOD = 64
 
@@ -31,7 +35,7 @@ class Buffer(Protocol):
 
     def write(self, offset: int, data: NDArray[np.uint8]) -> None: ...
 
-    def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]: ...
+    def view(self, offset: int, size_bytes: int) -> NDArray[np.uint8]: ...
 
     def free(self) -> None: ...
 
@@ -39,10 +43,16 @@ class Buffer(Protocol):
 class Transport(Protocol):
     def read_register(self, offset: int) -> int: ...
 
+    def read_registers(self, offset: int, count: int) -> list[int]: ...
+
     def write_register(self, offset: int, value: int) -> None: ...
 
     def wait(self, seconds: float) -> bool:
         """Wait for the interrupt, at most `seconds` of the device's time. Says if it came."""
+        ...
+
+    def host_seconds(self) -> float:
+        """A clock that runs while the host works, and not while a device is simulated."""
         ...
 
     def allocate(self, size_bytes: int) -> Buffer:
@@ -66,7 +76,7 @@ def check_identity(transport: Transport, hardware: Hardware) -> None:
         )
 
 
-class Driver:
+class Driver(Device):
     """A `Device` made of registers, an interrupt and DMA buffers.
 
     However a run ends, the DMA has stopped before a buffer is written or freed.
@@ -89,10 +99,13 @@ class Driver:
         self._segments: dict[int, Buffer] = {}
         self._programs: dict[Program, Buffer] = {}
         self._selected: Program | None = None
-        self._arguments = np.array([0] + [_UNKNOWN] * (ARGUMENTS - 1))
+        self._arguments = _ALL_UNKNOWN
+        """What the registers hold from 1 on. The rest are zero."""
+        self._may_be_running = True  # A process that was killed may have left a run behind.
+        self._interrupted_s = self._rung_s = 0.0
         self._closed = False
 
-        self._stop()  # a process that was killed may have left a run behind
+        self._stop()
         self._set("watchdog", watchdog_cycles)
         for segment in range(SEGMENTS):
             self._map(segment, 0, 0)
@@ -112,53 +125,65 @@ class Driver:
 
     def write(self, segment: int, offset: int, data: NDArray[np.generic]) -> None:
         self._stop()
-        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        raw = np.frombuffer(data.ravel().data, np.uint8)
         self._buffer(segment, offset, raw.size).write(offset, raw)
 
-    def read(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        return self._buffer(segment, offset, size_bytes).read(offset, size_bytes)
+    def view(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
+        return self._buffer(segment, offset, size_bytes).view(offset, size_bytes)
 
-    def run(
-        self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
-    ) -> Report:
+    def prepare(self, program: Program, arguments: Sequence[int], trace: bool) -> Launch:
         """Only the simulator sees the `activity` port, so `trace` adds nothing here."""
-        registers = require_arguments(arguments)
-        self._stop()
-        self._select(program)
-        changed = np.flatnonzero(registers != self._arguments).tolist()
-        for number in changed:
-            self._arguments[number] = _UNKNOWN  # Ctrl-C may come between the next two lines.
-            self._set("argument", int(registers[number]), number)
-            self._arguments[number] = registers[number]
+        launch = Launch.of(program, arguments, trace)
+        self._resident(program)
+        return launch
 
+    def start(self, launch: Launch) -> None:
+        self._stop()
+        if launch.program is not self._selected:
+            self._select(launch.program)
+        held, write = self._arguments, self._transport.write_register
+        pairs = zip_longest(held, launch.registers, fillvalue=0)
+        # Ctrl-C may come between two writes.
+        self._arguments = _ALL_UNKNOWN
+        for offset, (old, new) in zip(_ARGUMENTS, pairs, strict=False):
+            if old != new:
+                write(offset, new)
+        self._arguments, self._may_be_running = launch.registers, True
+        write(_CONTROL, _START)
+        self._rung_s = self._transport.host_seconds()
+
+    def wait(self) -> Report:
+        transport, host_s = self._transport, self._rung_s - self._interrupted_s
         try:
-            self._set("control", Control.START)
-            if not self._transport.wait(self._timeout_s):
+            if not transport.wait(self._timeout_s):
                 raise TwinmacError(self._timeout_cause())
         except BaseException:
             self._stop()
             raise
-        self._set("control", Control.ACKNOWLEDGE)
-
-        if fault := self._get("fault"):
+        self._interrupted_s = transport.host_seconds()
+        transport.write_register(_CONTROL, _ACKNOWLEDGE)
+        if fault := transport.read_register(_FAULT):
             raise DeviceFaultError(Fault(fault), self._get("fault_instruction"))
-        counters = {name: self._get("counter", index) for index, name in enumerate(COUNTERS)}
-        return Report(self._source, counters)
+        self._may_be_running = False
+        counts = transport.read_registers(_COUNTERS, len(COUNTERS))
+        return Report(self._source, dict(zip(COUNTERS, counts, strict=True)), (), host_s)
 
     def close(self) -> None:
         if self._closed:
             return
         self._stop()
         self._closed = True
-        self._evict(-1)
-        while self._segments:
-            self._segments.popitem()[1].free()
+        for buffers in (self._programs, self._segments):
+            while buffers:
+                buffers.popitem()[1].free()
         self._transport.close()
 
-    def _get(self, name: str, index: int = 0) -> int:
+    def _require_open(self) -> None:
         if self._closed:
             raise TwinmacError("the device is closed: open it again")
-        return self._transport.read_register(address(name, index))
+
+    def _get(self, name: str) -> int:
+        return self._transport.read_register(address(name))
 
     def _set(self, name: str, value: int, index: int = 0) -> None:
         self._transport.write_register(address(name, index), value & 0xFFFF_FFFF)
@@ -174,30 +199,29 @@ class Driver:
         require_span(segment, self._segments[segment].size_bytes, offset, size_bytes)
         return self._segments[segment]
 
-    def _select(self, program: Program) -> None:
+    def _resident(self, program: Program) -> Buffer:
         """Programs stay in DDR, until the one that has waited longest must make room."""
-        if program is self._selected:
-            return
         program.require_loadable(self.hardware.hash)
-        self._selected, buffer = None, self._programs.pop(program, None)
+        self._require_open()
+        buffer = self._programs.pop(program, None)
         if buffer is None:
             # Instructions are fetched in whole bursts.
             size_bytes = round_up(len(program.code), BURST_BYTES)
-            self._evict(RESIDENT_BYTES - size_bytes)
+            for other in [it for it in self._programs if it is not self._selected]:
+                held_bytes = sum(it.size_bytes for it in self._programs.values()) + size_bytes
+                if len(self._programs) >= RESIDENT_PROGRAMS or held_bytes > RESIDENT_BYTES:
+                    self._programs.pop(other).free()
             buffer = self._transport.allocate(size_bytes)
             buffer.write(0, np.frombuffer(program.code, np.uint8))
         self._programs[program] = buffer
-        self._set("program_low", buffer.address)
-        self._set("program_high", buffer.address >> 32)
+        return buffer
+
+    def _select(self, program: Program) -> None:
+        self._selected, start = None, self._resident(program).address
+        self._set("program_low", start)
+        self._set("program_high", start >> 32)
         self._set("program_length", len(program))
         self._selected = program
-
-    def _evict(self, kept_bytes: int) -> None:
-        while self._programs and (
-            len(self._programs) >= RESIDENT_PROGRAMS
-            or sum(buffer.size_bytes for buffer in self._programs.values()) > kept_bytes
-        ):
-            self._programs.pop(next(iter(self._programs))).free()
 
     def _timeout_cause(self) -> str:
         if self._get("status") & Status.DONE:
@@ -209,9 +233,13 @@ class Driver:
 
     def _stop(self) -> None:
         """End the run, if there is one, and wait until no AXI transfer is outstanding."""
+        self._require_open()
+        if not self._may_be_running:
+            return
         for _ in range(_DRAIN_WATCHDOG_PERIODS * _POLLS_PER_WATCHDOG_PERIOD):
             status = self._get("status")
             if not status:
+                self._may_be_running = False
                 return
             self._set("control", Control.ABORT if status & Status.BUSY else Control.ACKNOWLEDGE)
             if status != Status.DONE:

@@ -10,6 +10,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from typing import Any, NamedTuple
 import llvmlite
 import numpy as np
 from llvmlite import binding as llvm
-from numpy.typing import NDArray
 
 from twinmac.errors import TwinmacError
 from twinmac.host.cache import cached, source_digest
@@ -28,6 +28,7 @@ _SHARED_SOURCES = ("host/jit.py", "host/native.py", "spec/*.py", "perf/costs.py"
 _LOADED: list[object] = []
 """Keeps the code in memory."""
 
+Argument = int | np.ndarray
 Types = tuple[tuple[np.dtype[Any], int] | None, ...]
 """Of a kernel's arguments: an array's type and dimensions, or `None` for an integer."""
 
@@ -64,20 +65,41 @@ class Kernel(NamedTuple):
     function: str
     vectorise: bool = False
 
-    def __call__(self, *arguments: int | NDArray[Any]) -> int:
-        # Numba's convention: places for a result and for an exception, then each array's members.
+    def __call__(self, *arguments: Argument) -> int:
+        return self.with_arguments()(*arguments)
+
+    def with_arguments(self, *first: Argument) -> Callable[..., int]:
+        """The same with its first arguments fixed, for one thread. Calls are then quicker."""
+        # Numba's convention: places for a result and for an exception come first.
         result, exception = ctypes.c_int64(), ctypes.c_int64()
-        words, types = [ctypes.addressof(result), ctypes.addressof(exception)], []
-        for it in arguments:
-            if isinstance(it, np.ndarray):
-                assert it.flags.c_contiguous
-                words += 0, 0, it.size, it.itemsize, it.ctypes.data, *it.shape, *it.strides
-            else:
-                words.append(it)
-            types.append((it.dtype, it.ndim) if isinstance(it, np.ndarray) else None)
-        if _load(self, tuple(types), len(words))(*words):
-            raise IndexError(f"{self.function} reached outside an array")
-        return result.value
+        first_words, first_types = _flatten(first)
+        first_words[:0] = ctypes.addressof(result), ctypes.addressof(exception)
+        functions: dict[Types, Any] = {}
+
+        def call(*rest: Argument, _kept: object = (first, exception)) -> int:
+            words, types = _flatten(rest)
+            if (function := functions.get(types)) is None:
+                count = len(first_words) + len(words)
+                function = functions[types] = _load(self, first_types + types, count)
+            if function(*first_words, *words):
+                raise IndexError(f"{self.function} reached outside an array")
+            return result.value
+
+        return call
+
+
+def _flatten(arguments: tuple[Argument, ...]) -> tuple[list[int], Types]:
+    """An array is passed as its members, in Numba's order."""
+    words, types = [], []
+    for it in arguments:
+        if isinstance(it, np.ndarray):
+            assert it.flags.c_contiguous
+            words += 0, 0, it.size, it.itemsize, it.ctypes.data, *it.shape, *it.strides
+            types.append((it.dtype, it.ndim))
+        else:
+            words.append(it)
+            types.append(None)
+    return words, tuple(types)
 
 
 @cache

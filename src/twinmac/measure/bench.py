@@ -32,38 +32,62 @@ SPECULATION_PROMPTS = {
 }
 
 
+class _Rehearsal(Generation):
+    """Decodes a token a pass to the end, and in each pass checks `guesses` that prove wrong."""
+
+    def __init__(self, model: Model, prompt: list[int], passes: int, guesses: int) -> None:
+        super().__init__(model.session, model.text, prompt, Sampler(), passes + 1, None)
+        self._stop_ids, self._most_tokens = frozenset(), passes + 1
+        self._expected_rows = 1 + guesses
+        self.prefill.trace = self.decode.trace = True
+
+    def start_from(self, other: "_Rehearsal") -> None:
+        """Take over the first token, whose state has been copied to this one's device."""
+        self.prefill, self.token_ids = other.prefill, other.token_ids[:1]
+        self._session.cached = list(self.prompt_ids)
+        self._under_way = self.token_ids + self._guess()
+        position = len(self.prompt_ids)
+        self._session.start(self._prepare(position), position, self._under_way)
+
+    def step(self) -> None:
+        self.decode.trace = not self.token_ids
+        self._step()
+
+    def _guess(self) -> list[int]:
+        return [0] * (self._expected_rows - 1)
+
+    def _confirms(self, token: int, guess: int | None) -> bool:
+        return False
+
+
 def measure_phases(
-    model: Model, prompt_tokens: int, new_tokens: int, decode_only: bool = False
+    model: Model, prompt_tokens: int, new_tokens: int, decode_only: bool = False, guesses: int = 0
 ) -> tuple[Usage, Usage]:
     """A prompt, and then one pass a token. Cycles do not depend on which tokens they are.
 
     The prompt and the first new token are traced. With `decode_only` the emulator reads the prompt
     and the device starts from the KV cache that it leaves.
     """
-    check_lengths(prompt_tokens, new_tokens, model.context)
+    check_lengths(prompt_tokens, new_tokens, model.context, guesses)
     vocab_size = model.source.graph.vocab_size
-    tokens = np.random.default_rng(0).integers(vocab_size, size=prompt_tokens).tolist()
-    session = model.session
+    prompt = np.random.default_rng(0).integers(vocab_size, size=prompt_tokens).tolist()
     if model.backend != "rtl":  # So that the wall times leave out compiling and paging in.
-        session.last_logits(tokens, Usage())
-        session.last_logits([*tokens, 0], Usage())
-    session.cached = []
+        _Rehearsal(model, prompt, 1, guesses).finish()
+    model.session.cached = []
 
-    prefill, decode = Usage(prompt_tokens, trace=True), Usage(new_tokens, trace=True)
-    with progress("Measuring", prompt_tokens + new_tokens) as advance:
+    answer = _Rehearsal(model, prompt, new_tokens, guesses)
+    if decode_only:
         with model.emulated() as emulated:
-            reader = emulated.session if decode_only else session
-            with prefill.stopwatch():
-                logits = reader.last_logits(tokens, prefill, advance=advance)
-            if decode_only:
-                model.device_runner.write_state(emulated.device_runner.read_state())
-                session.cached = list(tokens)
+            (reader := _Rehearsal(emulated, prompt, 0, 0)).step()
+            model.device_runner.write_state(emulated.device_runner.read_state())
+        answer.start_from(reader)
+    else:
+        answer.step()
+    with progress("Measuring", new_tokens) as advance:
         for _ in range(new_tokens):
-            with decode.stopwatch():
-                tokens.append(int(logits.argmax()))
-                logits = session.last_logits(tokens, decode, advance=advance)
-            decode.trace = False
-    return prefill, decode
+            answer.step()
+            advance(1)
+    return answer.prefill, answer.decode
 
 
 def compare_speculation(model: Model, prompt: str, new_tokens: int) -> dict[str, Any]:

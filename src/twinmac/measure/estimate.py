@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from twinmac.compiler.batches import Engine, plan_batches
+from twinmac.compiler.batches import checking_batch, plan_batches
 from twinmac.compiler.memory.ddr import STATE, WEIGHTS
 from twinmac.compiler.model import CompiledModel
 from twinmac.models.rows import text_rows
@@ -24,24 +24,21 @@ def estimate(
     prompt_tokens: int = defaults.PROMPT_TOKENS,
     new_tokens: int = defaults.NEW_TOKENS,
     context: int | None = None,
+    guesses: int = 0,
 ) -> dict[str, Any]:
     """The figures of `twinmac estimate --json`. It needs a model's config.json and no weights."""
     compiled = compile_shape(model, hardware, context)
-    check_lengths(prompt_tokens, new_tokens, compiled.context)
-    prefill = _predict(compiled, range(prompt_tokens))
-    decode = _predict(compiled, range(prompt_tokens, prompt_tokens + new_tokens), "gemv")
+    check_lengths(prompt_tokens, new_tokens, compiled.context, guesses)
+    prefill, decode = Usage(prompt_tokens), Usage(new_tokens)
+    for batch in plan_batches(text_rows([0] * prompt_tokens, 0, "last"), compiled.max_tokens):
+        prefill.add(*compiled.predict(batch))
+    for position in range(prompt_tokens, prompt_tokens + new_tokens):
+        decode.add(*compiled.predict(checking_batch(position, 1 + guesses)))
     figures = phase_figures(compiled.graph, compiled.hardware, prefill, decode)
     for phase in ("prefill", "decode"):
-        del figures[phase]["seconds"]
+        for measured in ("seconds", "host_seconds", "tokens_per_s_with_host"):
+            del figures[phase][measured]
     return figures | _memory(compiled)
-
-
-def _predict(compiled: CompiledModel, positions: range, engine: Engine | None = None) -> Usage:
-    usage = Usage(tokens=len(positions))
-    rows = text_rows([0] * len(positions), positions.start, "all" if engine else "last")
-    for batch in plan_batches(rows, compiled.max_tokens, engine):
-        usage.add(*compiled.predict(batch))
-    return usage
 
 
 def _memory(compiled: CompiledModel) -> dict[str, Any]:

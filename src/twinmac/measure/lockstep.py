@@ -14,11 +14,10 @@ from twinmac.compiler.batches import Batch
 from twinmac.compiler.disasm import describe
 from twinmac.errors import TwinmacError
 from twinmac.host.progress import progress
-from twinmac.models.blocks.block import Floats
 from twinmac.perf.usage import Usage
 from twinmac.runtime.context import check_lengths
 from twinmac.runtime.model import Model
-from twinmac.runtime.runner import DeviceRunner
+from twinmac.runtime.runner import DeviceRunner, Outcome, Runner
 from twinmac.runtime.session import Session
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import INSTRUCTION_BYTES
@@ -46,27 +45,28 @@ def run_in_lock_step(model: Model, prompt_ids: list[int], new_tokens: int) -> Us
         session = Session(LockStep(emulated.device_runner, tested), model.context)
         with progress("Comparing", len(tokens) + new_tokens) as advance:
             for _ in range(1 + new_tokens):
-                tokens.append(int(session.last_logits(tokens, usage, advance=advance).argmax()))
+                tokens.append(int(session.last_logits(tokens, usage, advance).values().argmax()))
     return usage
 
 
-class LockStep:
-    """A `Runner` that runs each batch on two devices, and compares the logits and the state."""
+class LockStep(Runner):
+    """Runs each batch on two devices, and compares the logits and the state."""
 
     def __init__(self, expected: DeviceRunner, tested: DeviceRunner) -> None:
-        self._runners = expected, tested
+        self._runners, self.vocab_size = (expected, tested), tested.vocab_size
 
     def max_tokens(self, position: int) -> int:
         return self._runners[0].max_tokens(position)
 
-    def run(self, batch: Batch, usage: Usage) -> Floats:
-        expected, tested = self._runners
+    def finish(self) -> Outcome:
+        batch, (expected, tested) = self._batch, self._runners
         before = expected.read_state()
         expected.run(batch, Usage())
-        logits = tested.run(batch, usage)
+        tested.start(tested.prepare(batch), [row.token for row in batch.rows])
+        outcome = tested.finish()
         difference = _difference(_ddr(expected, batch), _ddr(tested, batch))
         if not difference:
-            return logits
+            return outcome
 
         first, last = batch.rows[0].position, batch.rows[-1].position
         where = f"in the {batch.engine} pass over positions {first} to {last}"
@@ -119,7 +119,7 @@ class _Replay:
         l2_bytes = device.hardware.memory.l2_words * WORD_BYTES
         device.allocate(room.segment, room.offset + l2_bytes)
         runner.write_state(self.before)
-        runner.write_input(self.batch)
+        runner.write_input([row.token for row in self.batch.rows])
 
         device.run(_copy_l2(Opcode.LOAD, device.hardware, room))
         part = replace(self.program, code=self.program.code[: length * INSTRUCTION_BYTES])

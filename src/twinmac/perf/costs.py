@@ -22,9 +22,8 @@ GEMV_LATENCY = 42
 POST_SETUP_CLOCKS = 40
 """The post-process takes one matmul at a time, and first fetches its scales."""
 LOAD_LATENCY = 7
-VECTOR_LATENCY = 35
-REDUCTION_LATENCY = 19
-SUM_LATENCY = 12
+VECTOR_LATENCIES = {"BF16": 37, "INT8": 52, "a maximum": 56, "a sum": 67, "a peak and a sum": 69}
+"""The SFU's, by the last result of an instruction. Its data sheet and its test share these."""
 STORE_LATENCY = 12
 
 BURST_LINES = BURST_BYTES // LINE_BYTES
@@ -37,7 +36,20 @@ UNIT_LINES, _TILES, _FEED_CLOCKS = np.array(
 ).T.copy()
 """By the code of a weight format."""
 _INT8_OPCODES = tuple(int(code) for code, op in VECTOR_OPS.items() if op.result == Result.INT8)
-_SUM_OPCODES = tuple(int(code) for code, op in VECTOR_OPS.items() if op.reduction == RowResult.SUM)
+
+
+def sfu_latency(opcode: Opcode, has_row_result: bool) -> int:
+    """Clocks beyond those of its words and row results, until the last is in L2."""
+    op = VECTOR_OPS[opcode]
+    if not has_row_result:
+        return VECTOR_LATENCIES["INT8" if op.result == Result.INT8 else "BF16"]
+    sums = {RowResult.SUM: "a sum", RowResult.PEAK_AND_SUM: "a peak and a sum"}
+    return VECTOR_LATENCIES[sums.get(op.reduction, "a maximum")]
+
+
+_VECTOR_LATENCY = np.zeros((max(Opcode) + 1, 2), np.int64)
+for _opcode in VECTOR_OPS:
+    _VECTOR_LATENCY[_opcode] = sfu_latency(_opcode, False), sfu_latency(_opcode, True)
 
 
 @checked
@@ -88,7 +100,7 @@ def matrix_clocks(op: Record, rates: Record) -> float:
     if op.opcode == LOAD:
         return 2.0 * stream_lines(op)
     tiles = _TILES[op.weights]
-    shift_in = tiles * rates.gemm_passes * rates.width if op.opcode == GEMM else 0
+    shift_in = tiles * rates.gemm_passes * rates.load_clocks if op.opcode == GEMM else 0
     tile = max(unit_busy(op, rates), _FEED_CLOCKS[op.weights], shift_in)
     return float(op.blocks) * max(op.groups * tile, drain_clocks(op))
 
@@ -98,15 +110,13 @@ def matrix_latency(op: Record, rates: Record) -> float:
     """How much later its last result is in L2."""
     if op.opcode == LOAD:
         return LOAD_LATENCY
-    array = GEMM_LATENCY + rates.width + rates.height
+    array = GEMM_LATENCY + rates.load_clocks + rates.height
     return drain_clocks(op) + (array if op.opcode == GEMM else GEMV_LATENCY)
 
 
 @checked
 def vector_latency(op: Record) -> int:
-    reduces = op.flags & _ROW_RESULT or op.opcode in _INT8_OPCODES
-    sums = op.flags & _ROW_RESULT and op.opcode in _SUM_OPCODES
-    return VECTOR_LATENCY + (REDUCTION_LATENCY if reduces else 0) + (SUM_LATENCY if sums else 0)
+    return _VECTOR_LATENCY[op.opcode, op.flags & _ROW_RESULT]
 
 
 @checked

@@ -13,7 +13,7 @@ from twinmac.host.jit import Record, checked
 from twinmac.perf import costs
 from twinmac.perf.costs import BURST_LINES, MATRIX, STORE, VECTOR, ceil_div
 from twinmac.spec.isa import VectorFlags
-from twinmac.spec.layout import LINE_BYTES, STRIPE_LINES, WORD_BYTES
+from twinmac.spec.layout import LINE_BYTES, STRIPE_LINES, WORD_BYTES, WRITE_STRIPE_BYTES
 
 START_CLOCKS = 5
 STOP_CLOCKS = 10
@@ -339,20 +339,23 @@ def _store_ready(m: _Machine) -> float:
 
 @checked
 def _store_step(m: _Machine, now: float) -> None:
-    """Some bursts. While the stream is reading, each takes turns with a read, and both seek."""
+    """Some bursts. At each port in turn they wait for its reads, and then hold up further ones."""
     store, rates, counts = m.actors[STORE], m.rates, m.counts[0]
     op = m.table[store.index]
     if not store.progress:
         m.spans[store.index, 0] = now
     total, lines, seeks = costs.store_bursts(op)
-    bursts, port = min(STORE_STEP_BURSTS, total - store.progress), rates.ports - 1
-    read_clocks = BURST_LINES * rates.line_clocks * rates.ports
-    read_clocks = max(read_clocks, costs.round_trip_clocks(1, read_clocks, rates))
-    backlog = max(m.ports[port], m.ports[-1]) - now - rates.latency_clocks
-    reads = min(max(backlog / read_clocks, 0.0), bursts)
-    lines, seeks = bursts * lines + reads * BURST_LINES, (bursts - reads) * seeks + 2 * reads
-    clocks = costs.port_clocks(bursts + reads, lines, seeks, rates)
-    _disturb(m, port, now, max(clocks - reads * read_clocks, 0.0))
+    bursts = min(STORE_STEP_BURSTS, total - store.progress)
+    stripes = bursts * lines * LINE_BYTES / WRITE_STRIPE_BYTES if rates.ports > 1 else 0.0
+    if rates.ports > 1 and op.ddr_pitch_bytes >= WRITE_STRIPE_BYTES:
+        seeks = 0.0  # One port seeks while another writes.
+    clocks = costs.port_clocks(bursts, bursts * lines, bursts * seeks, rates)
+    backlog = m.ports[-1] - now - rates.latency_clocks
+    if backlog > 0:
+        reads = min(backlog, rates.outstanding * BURST_LINES * rates.port_line_clocks)
+        spread = min(max(stripes * total / bursts, 1.0), rates.ports)
+        m.ports[-1] += (clocks + stripes * rates.latency_clocks) / spread
+        clocks += reads * max(stripes, bursts / total)
     store.free = now + clocks
     store.progress += bursts
     if store.progress == total:

@@ -20,7 +20,7 @@ def rates_of(hardware: Hardware) -> NDArray[np.void]:
     port_line = LINE_BYTES / min(ddr.gb_per_s[0], 16 * clocks.axi_mhz / 1000) * per_ns
     counts = {
         "arrays": gemm.arrays,
-        "width": gemm.width,
+        "load_clocks": gemm.load_clocks,
         "height": gemm.height,
         "gemm_passes": gemm.passes_per_tile,
         "gemv_passes": GROUP // hardware.gemv.lanes,

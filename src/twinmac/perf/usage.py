@@ -9,6 +9,9 @@ from typing import Any
 
 from twinmac.spec.program import Program, Report
 
+HOST_SLOWDOWN = 12
+"""We assume that a core of the board takes this many times as long as one of a desktop."""
+
 
 @dataclass
 class Usage:
@@ -16,6 +19,8 @@ class Usage:
     passes: int = 0
     seconds: float = 0.0
     """Wall time on this machine."""
+    host_seconds: float = 0.0
+    """Of that, the time between an interrupt and the doorbell that follows straight on."""
     cycles: int = 0
     ddr_bytes: int = 0
     cycles_source: str | None = None
@@ -25,8 +30,9 @@ class Usage:
     """Whether a pass should record its instructions' times, which then go to `traces`."""
     traces: list[tuple[Program, Report]] = field(default_factory=list, repr=False)
 
-    def add(self, program: Program, report: Report) -> None:
+    def add(self, program: Program, report: Report, follows: bool = False) -> None:
         self.passes += 1
+        self.host_seconds += report.host_seconds if follows else 0
         self.cycles += report.cycles
         self.ddr_bytes += report.ddr_bytes
         self.cycles_source = report.source
@@ -41,7 +47,11 @@ class Usage:
         self.seconds += time.perf_counter() - start
 
     def figures(self, clock_mhz: float) -> dict[str, Any]:
-        """As the commands' JSON has them. `tokens_per_s` is the device's rate at that clock."""
-        rate = self.tokens * clock_mhz * 1e6 / self.cycles if self.cycles else None
-        names = ("tokens", "passes", "cycles", "ddr_bytes", "seconds", "cycles_source")
-        return {name: getattr(self, name) for name in names} | {"tokens_per_s": rate}
+        """As the commands' JSON has them. `tokens_per_s` is the device's own rate at that clock."""
+        names = ("tokens", "passes", "cycles", "ddr_bytes", "seconds", "host_seconds")
+        device_s = self.cycles / clock_mhz / 1e6
+        host_s = self.host_seconds * (1 if self.cycles_source == "board" else HOST_SLOWDOWN)
+        return {name: getattr(self, name) for name in (*names, "cycles_source")} | {
+            "tokens_per_s": self.tokens / device_s if self.cycles else None,
+            "tokens_per_s_with_host": self.tokens / (device_s + host_s) if self.cycles else None,
+        }

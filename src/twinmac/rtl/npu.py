@@ -61,7 +61,8 @@ class Npu(Component):
         fetch, dispatcher = Fetch(), Dispatcher(hardware)
         stream, buffer, feed = WeightStream(memory), WeightBuffer(memory), Feed()
         matrix, sfu, store = MatrixUnit(hardware), Sfu(), StoreUnit()
-        reads, writes = [*matrix.reads, sfu.a, sfu.b, store.read], [*matrix.writes, sfu.write]
+        reads = [*matrix.reads, sfu.a, sfu.b, sfu.shift, store.read]
+        writes = [*matrix.writes, sfu.write]
         l2 = L2(memory.l2_words, hardware.l2_banks, len(reads), len(writes))
         add_with_own_reset(m, "registers", registers, sync="axi")
         m.submodules.ddr = ddr
@@ -70,9 +71,8 @@ class Npu(Component):
             add_with_own_reset(m, name, unit)
 
         self._expose(m, "s_axi_", registers.bus)
-        for port, bus in enumerate(ddr.axi_read):
+        for port, bus in (*enumerate(ddr.axi_read), *enumerate(ddr.axi_write)):
             self._expose(m, f"m{port}_axi_", bus)
-        self._expose(m, f"m{memory.ports - 1}_axi_", ddr.axi_write)
         m.d.comb += [
             self.irq.eq(registers.irq),
             registers.quiet.eq(ddr.quiet),
@@ -114,7 +114,7 @@ class Npu(Component):
         done = [matrix.done, sfu.done, store.done]
         m.d.comb += dispatcher.done.eq(Cat(done))
 
-        l2_users = [*matrix.read_index, sfu_index, sfu_index, store_index]
+        l2_users = [*matrix.read_index, sfu_index, sfu_index, sfu_index, store_index]
         l2_users += [matrix.oldest, matrix.oldest, sfu_index]
         l2_faults = zip(Cat(l2.read_fault, l2.write_fault), l2_users, strict=True)
         faults = [

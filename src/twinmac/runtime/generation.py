@@ -1,7 +1,7 @@
 """An answer as it is written."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from twinmac.host.progress import progress
 from twinmac.models.text import Text
@@ -20,6 +20,8 @@ class Generation:
     first, so `decode` counts one fewer. `prefill` counts the tokens that were not in the KV cache.
     """
 
+    _expected_rows = 1
+
     def __init__(
         self,
         session: Session,
@@ -34,7 +36,12 @@ class Generation:
         self.text = ""
         self.stop_reason: StopReason | None = None
         self.prefill, self.decode = Usage(), Usage()
-        self._session, self._sampler, self._max_tokens = session, sampler, max_tokens
+        self._session = session
+        self._pick = sampler.picker(session.runner.vocab_size, session.runner.logit_bits)
+        self._max_tokens = max_tokens
+        self._most_tokens = min(max_tokens, session.context - len(prompt_ids))
+        self._under_way: list[int] = []
+        """The last token, and any guesses after it."""
         self._stop_ids = text.stop_ids
         self._guesser = checking_cost and Guesser(prompt_ids, session.context, checking_cost)
         self._stream = text.stream(prompt_ids)
@@ -50,7 +57,7 @@ class Generation:
             with self._session.turn:
                 if self.stop_reason:
                     raise StopIteration
-                self._decode_pass() if self.token_ids else self._prefill()
+                self._step()
                 new, self._decoded = self.token_ids[self._decoded :], len(self.token_ids)
                 piece = "".join(self._stream.push(it) for it in new if it not in self._stop_ids)
                 piece += self._stream.flush() if self.stop_reason else ""
@@ -64,34 +71,68 @@ class Generation:
                 pass
         return self
 
-    def _prefill(self) -> None:
-        prompt, usage = self.prompt_ids, self.prefill
-        usage.tokens = len(prompt) - min(self._session.reusable(prompt), len(prompt) - 1)
-        with progress("Reading the prompt", usage.tokens) as advance, usage.stopwatch():
-            (logits,) = self._session.last_logits(prompt, usage, advance=advance)
-            self._accept(self._sampler.pick(logits, len(prompt)))
+    def _step(self) -> None:
+        """Finish a pass, take its tokens, and start the next pass.
 
-    def _decode_pass(self) -> None:
-        """The next token, and one more for each guess in a row that proves right."""
-        with self.decode.stopwatch():
-            tokens = self.prompt_ids + self.token_ids
-            room = min(self._max_tokens - len(self.token_ids), self._session.context - len(tokens))
-            guesses = self._guesser.guess(room - 1) if self._guesser else []
-            rows = self._session.last_logits(tokens + guesses, self.decode, len(guesses) + 1)
-            for index, (logits, guess) in enumerate(zip(rows, [*guesses, None], strict=True)):
-                token = self._sampler.pick(logits, len(tokens) + index)
+        The device waits from `finish` to `start`, so all that can be is done before or after.
+        """
+        session, length = self._session, len(self.prompt_ids) + len(self.token_ids)
+        is_decoding = bool(self.token_ids)
+        usage = self.decode if is_decoding else self.prefill
+        with usage.stopwatch():
+            follows = True
+            if session.under_way is not self._under_way:  # Not yet, or another answer came between.
+                follows = self._catch_up(usage)
+            guesses = self._under_way[1:]
+            plan = self._prepare(length) if self._room() > 1 else None
+
+            outcome = session.finish()
+            for row, guess in enumerate([*guesses, None]):
+                token = self._pick(outcome.logits, row, length + row)
                 self._accept(token)
-                self.decode.tokens += 1
-                if self.stop_reason or token != guess:
+                usage.tokens += is_decoding
+                if self.stop_reason or not self._confirms(token, guess):
                     break
+            if not self.stop_reason:
+                position, tokens = length + row, [token, *self._guess()]  # pyright: ignore
+                if position != length or len(tokens) != self._expected_rows:
+                    plan = session.prepare(position, len(tokens), self.decode)
+                session.start(plan, position, tokens)
+                self._under_way = tokens
+            outcome.add_to(usage, follows)
+
+    def _catch_up(self, usage: Usage) -> bool:
+        session, text = self._session, self.prompt_ids + self.token_ids
+        missing = len(text) - min(session.reusable(text), len(text) - 1)
+        if usage is self.prefill:
+            usage.tokens = missing
+        with progress("Reading the prompt", missing) as advance:
+            follows = session.catch_up(text, usage, advance)
+        self._under_way = text[-1:]
+        return follows
+
+    def _room(self) -> int:
+        """How many more tokens the answer may have."""
+        return self._most_tokens - len(self.token_ids)
+
+    def _prepare(self, position: int) -> Any:
+        """The likeliest next pass."""
+        if self._guesser and self.token_ids:  # The first word should not wait for this.
+            self._guesser.prepare(position)
+        return self._session.prepare(position, self._expected_rows, self.decode)
+
+    def _guess(self) -> list[int]:
+        guesser = self._guesser if len(self.token_ids) > 1 else None
+        return guesser.guess(self._room() - 1) if guesser else []
+
+    def _confirms(self, token: int, guess: int | None) -> bool:
+        return token == guess
 
     def _accept(self, token: int) -> None:
         self.token_ids.append(token)
-        if self._guesser:
-            self._guesser.append(token)
         if token in self._stop_ids:
             self.stop_reason = "eos"
-        elif len(self.token_ids) >= self._max_tokens:
-            self.stop_reason = "length"
-        elif len(self.prompt_ids) + len(self.token_ids) == self._session.context:
-            self.stop_reason = "context"
+        elif len(self.token_ids) >= self._most_tokens:
+            self.stop_reason = "length" if self._most_tokens == self._max_tokens else "context"
+        elif self._guesser:
+            self._guesser.append(token)

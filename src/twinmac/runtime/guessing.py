@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from twinmac.compiler.batches import Batch, Engine
-from twinmac.compiler.model import SHORT_BATCH_TOKENS, CompiledModel
-from twinmac.models.rows import text_rows
+from twinmac.compiler.batches import checking_batch
+from twinmac.compiler.model import CHECKING_TOKENS, CompiledModel
 
 EMULATOR_GUESS_COST = 0.6
 """The most wall time that a guess adds to a pass of the emulator, as a share of a plain pass."""
@@ -32,31 +31,26 @@ _COST_POSITIONS = 256
 class CheckingCost:
     """What a pass that checks guesses takes, as a multiple of a plain pass at that position.
 
-    It is a straight line through two runs of the cycle model, and at least `floor` a guess.
+    It lies on lines between a few runs of the cycle model, and is at least `floor` a guess.
     """
 
     def __init__(self, compiled: CompiledModel, floor: float = 0.0) -> None:
         self._compiled = compiled
         self._floor = floor
-        self._lines: dict[int, tuple[float, float]] = {}
+        self._costs: dict[int, list[float]] = {}
 
     def __call__(self, position: int, guesses: int) -> float:
-        most = self._compiled.speculation_tokens - 1
-        if guesses > most:
-            return math.inf
         position -= position % _COST_POSITIONS
-        if position not in self._lines:
-            plain = self._cycles("gemv", 1, position)
-            tokens = min(most + 1, self._compiled.max_tokens(position))
-            fewest, full = (self._cycles("gemm", n, position) for n in (1, tokens))
-            self._lines[position] = fewest / plain, (full - fewest) / plain / max(tokens - 1, 1)
-        base, slope = self._lines[position]
-        return max(base + slope * guesses, 1 + self._floor * guesses)
-
-    def _cycles(self, engine: Engine, tokens: int, position: int) -> int:
-        return self._compiled.predict(Batch(engine, text_rows([0] * tokens, position, "all")))[
-            1
-        ].cycles
+        if position not in self._costs:
+            most = min(self._compiled.speculation_tokens, self._compiled.max_tokens(position))
+            sizes = sorted({min(size, most) for size in (1, *CHECKING_TOKENS)})
+            cycles = [
+                self._compiled.predict(checking_batch(position, it))[1].cycles for it in sizes
+            ]
+            costs = np.interp(np.arange(most) + 1, sizes, cycles) / cycles[0]
+            self._costs[position] = np.maximum(costs, 1 + self._floor * np.arange(most)).tolist()
+        costs = self._costs[position]
+        return costs[guesses] if guesses < len(costs) else math.inf
 
 
 class Guesser:
@@ -81,6 +75,10 @@ class Guesser:
             self._right[matched] += self._tokens[source] == token
         self._extend(token)
 
+    def prepare(self, position: int) -> None:
+        """Have the costs ready, which may take compiling, for guesses after a token there."""
+        self._cost(position, 1)
+
     def guess(self, limit: int) -> list[int]:
         """At most `limit` tokens: as many as promise the best rate, and none unless that pays."""
         source, matched = self._best_match()
@@ -89,7 +87,7 @@ class Guesser:
         odds = (self._right / self._tried).tolist()
         best_count, best_rate = 0, _MARGIN
         chance = expected_tokens = 1.0
-        for count in range(1, min(limit, SHORT_BATCH_TOKENS - 1) + 1):
+        for count in range(1, min(limit, CHECKING_TOKENS[-1] - 1) + 1):
             chance *= odds[min(matched + count - 1, _LONGEST)]
             expected_tokens += chance
             rate = expected_tokens / self._cost(self._length - 1, count)

@@ -61,6 +61,7 @@ class Model:
         max_tokens: int = defaults.MAX_TOKENS,
         *,
         temperature: float = 0.0,
+        top_k: int = 0,
         top_p: float = 1.0,
         seed: int = 0,
         system: str | None = None,
@@ -71,7 +72,7 @@ class Model:
         continue_final_message: bool | None = None,
     ) -> Generation:
         """Answer a text, a list of chat messages or a list of token ids."""
-        sampler = Sampler(temperature, top_p, seed)
+        sampler = Sampler(temperature, top_p, seed, top_k)
         require_count("max-tokens", max_tokens)
         require_type("speculation", speculation, int | bool, "True or False")
         prompt_ids = self.encode(
@@ -181,7 +182,7 @@ class Model:
         """Let go of the device. A later call loads the model again."""
         with self._turn:
             if "session" in vars(self):
-                self.session.closed = True
+                self.session.closed, self.session.under_way = True, None
             for name in ("session", "device_runner"):
                 vars(self).pop(name, None)
             self._resources.close()

@@ -1,6 +1,8 @@
 """Running one batch of a pass: on a device, or in float on the host."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,33 +10,70 @@ from numpy.typing import NDArray
 from twinmac.compiler.batches import Batch
 from twinmac.compiler.memory.ddr import STATE
 from twinmac.compiler.model import CompiledModel
-from twinmac.devices.device import Device
+from twinmac.devices.device import Device, Launch
 from twinmac.errors import TwinmacError
 from twinmac.models.blocks.block import Floats
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
 from twinmac.perf.usage import Usage
-from twinmac.spec.numbers import from_bf16
+from twinmac.runtime.logits import LogitRows
+from twinmac.spec.program import Program, Report
 
 _FLOAT_BATCH_TOKENS = 256
 
 
-class Runner(Protocol):
+class Outcome(NamedTuple):
+    logits: LogitRows
+    trace: tuple[Program, Report] | None = None
+
+    def add_to(self, usage: Usage, follows: bool = False) -> None:
+        """The host's time counts if the pass `follows` straight on another."""
+        if self.trace:
+            usage.add(*self.trace, follows)
+        else:
+            usage.passes += 1
+
+
+class Runner(ABC):
+    """A pass has three steps, so that the host can work while a device does.
+
+    By default nothing happens before `finish`. A pass that is never finished is given up.
+    """
+
+    vocab_size: int
+    logit_bits: type = np.int16
+    """The integers that hold its logits' bits."""
+
+    @abstractmethod
     def max_tokens(self, position: int) -> int:
         """The largest batch that can start at `position`."""
-        ...
+
+    def prepare(self, batch: Batch, trace: bool = False) -> Any:
+        """A plan, which does not depend on the rows' tokens."""
+        return batch
+
+    def start(self, plan: Any, tokens: Sequence[int]) -> None:
+        rows = [row._replace(token=token) for row, token in zip(plan.rows, tokens, strict=True)]
+        self._batch: Batch = plan._replace(rows=rows)
+
+    @abstractmethod
+    def finish(self) -> Outcome:
+        """The rows are now in their cache. Those that want logits have them."""
 
     def run(self, batch: Batch, usage: Usage) -> Floats:
-        """Put the rows in their cache. Returns the logits of those that want them."""
-        ...
+        self.start(self.prepare(batch, usage.trace), [row.token for row in batch.rows])
+        outcome = self.finish()
+        outcome.add_to(usage)
+        return outcome.logits.values()
 
 
-class DeviceRunner:
-    """The host's share: write the embedding rows, ring the doorbell, read the logits."""
+class DeviceRunner(Runner):
+    """The host's share: write the embedding rows, ring the doorbell, read some logits."""
 
     def __init__(self, model: ConvertedModel, compiled: CompiledModel, device: Device) -> None:
         self.compiled, self.device = compiled, device
         self._model, self._ddr = model, compiled.ddr
+        self.vocab_size = compiled.graph.head.outputs
         self._states = [
             it
             for segment in self._ddr.segments
@@ -56,22 +95,31 @@ class DeviceRunner:
     def max_tokens(self, position: int) -> int:
         return self.compiled.max_tokens(position)
 
-    def run(self, batch: Batch, usage: Usage) -> Floats:
-        program, arguments = self.compiled.prepare(batch)
-        self.write_input(batch)
-        usage.add(program, self.device.run(program, arguments, trace=usage.trace))
-        rows = self.read_logits(batch).view(np.uint16).reshape(-1, self._ddr.logits_row_bytes // 2)
-        return from_bf16(rows[:, : self.compiled.graph.head.outputs])
+    def prepare(self, batch: Batch, trace: bool = False) -> tuple[Launch, LogitRows]:
+        launch = self.device.prepare(*self.compiled.prepare(batch), trace)
+        return launch, LogitRows(self._logit_row, batch.logit_rows, self.vocab_size)
 
-    def write_input(self, batch: Batch) -> None:
-        embeddings = self._model.embeddings([row.token for row in batch.rows])
-        rows = np.zeros((len(embeddings), self._ddr.input_row_bytes // 2), np.uint16)
-        rows[:, : embeddings.shape[1]] = embeddings
-        self.device.write(*self._ddr.symbols["input"], rows)
+    def start(self, plan: tuple[Launch, LogitRows], tokens: Sequence[int]) -> None:
+        self._plan = plan
+        self.write_input(tokens)
+        self.device.start(plan[0])
+
+    def finish(self) -> Outcome:
+        launch, logits = self._plan
+        return Outcome(logits, (launch.program, self.device.wait()))
+
+    def write_input(self, tokens: Sequence[int]) -> None:
+        row_bytes, embedding = self._ddr.input_row_bytes, self._model.embedding
+        rows = b"".join([embedding(token).ljust(row_bytes, b"\0") for token in tokens])
+        self.device.write(*self._ddr.symbols["input"], np.frombuffer(rows, np.uint8))
 
     def read_logits(self, batch: Batch) -> NDArray[np.uint8]:
         size_bytes = batch.logit_rows * self._ddr.logits_row_bytes
         return self.device.read(*self._ddr.symbols["logits"], size_bytes)
+
+    def _logit_row(self, index: int) -> NDArray[np.int16]:
+        (segment, offset), row_bytes = self._ddr.symbols["logits"], self._ddr.logits_row_bytes
+        return self.device.view(segment, offset + index * row_bytes, row_bytes).view(np.int16)
 
     def read_state(self) -> dict[str, NDArray[np.uint8]]:
         """All that the blocks keep of earlier tokens, by symbol."""
@@ -84,18 +132,21 @@ class DeviceRunner:
             self.device.write(*self._ddr.symbols[name], contents)
 
 
-class FloatRunner:
+class FloatRunner(Runner):
+    logit_bits = np.int32
+
     def __init__(self, model: FloatModel, context: int, sequences: int = 1) -> None:
-        self._model = model
+        self._model, self.vocab_size = model, model.graph.vocab_size
         self._caches = [model.new_cache(1, context) for _ in range(sequences)]
 
     def max_tokens(self, position: int) -> int:
         return _FLOAT_BATCH_TOKENS
 
-    def run(self, batch: Batch, usage: Usage) -> Floats:
-        usage.passes += 1
+    def finish(self) -> Outcome:
+        batch = self._batch
         first, tokens = batch.rows[0], [row.token for row in batch.rows]
         hidden = self._model.forward([tokens], self._caches[first.sequence], first)[0]
-        if not batch.logit_rows:
-            return np.empty((0, self._model.graph.vocab_size), np.float32)
-        return self._model.logits(hidden[-batch.logit_rows :])
+        logits = np.empty((0, self.vocab_size), np.float32)
+        if batch.logit_rows:
+            logits = self._model.logits(hidden[-batch.logit_rows :])
+        return Outcome(LogitRows.of(logits))

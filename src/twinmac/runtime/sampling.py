@@ -5,21 +5,33 @@ token depends neither on how the text before it was cut into batches nor on reje
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twinmac.errors import TwinmacError, require_count, require_number
+from twinmac.host.native import Kernel
+from twinmac.runtime.logits import LogitRows
+from twinmac.spec.layout import logit_row_length
 
-_BLOCK_TOKENS = 256
+_SETTINGS = np.dtype([("top_k", "i8"), ("top_p", "f8"), ("scale", "f8"), ("seed", "u8")])
+_NO_LIMIT = 2**62
+_choose = Kernel("runtime/kernels.py", "choose", vectorise=True)
+
+Picker = Callable[[LogitRows, int, int], int]
+"""The token that one of some rows gives for a position."""
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """`top_k` comes first, then `top_p` among what it leaves. Ties go to the lowest id."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    top_k: int = 0
+    """0 is no limit."""
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature)
@@ -29,34 +41,16 @@ class Sampler:
         if not 0 < self.top_p <= 1:
             raise TwinmacError(f"top-p {self.top_p} must be above 0 and at most 1")
         require_count("seed", self.seed, least=0)
+        require_count("top-k", self.top_k, least=0)
 
-    def pick(self, logits: NDArray[np.float32], position: int) -> int:
-        """The token for `position`."""
-        if self.temperature == 0:
-            return int(logits.argmax())
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) * np.float32(min(1 / self.temperature, 1e30)))
-        if self.top_p < 1:
-            _keep_nucleus(weights, self.top_p)
-        # A running sum is slow, so first a block of tokens is drawn and then a token within it.
-        starts = np.arange(0, len(weights), _BLOCK_TOKENS)
-        first, second = np.random.default_rng([self.seed, position]).random(2)
-        start = int(starts[_draw(np.add.reduceat(weights, starts), first)])
-        return start + _draw(weights[start : start + _BLOCK_TOKENS], second)
-
-
-def _keep_nucleus(weights: NDArray[np.float32], top_p: float) -> None:
-    """Zero all but the fewest likeliest tokens that hold `top_p` of the weight."""
-    total = float(weights.sum())
-    # Tokens below this floor hold less than 1 − top_p between them, so need no sorting.
-    floor = min((1 - top_p) * total / len(weights), 1)
-    ranked = np.sort(weights[weights >= floor])[::-1]
-    kept = ranked[: np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total) + 1]
-    ties = np.flatnonzero(weights == kept[-1])
-    weights *= weights >= kept[-1]
-    weights[ties[np.count_nonzero(kept == kept[-1]) :]] = 0
-
-
-def _draw(weights: NDArray[np.float32], share: float) -> int:
-    running = np.cumsum(weights, dtype=np.float64)
-    return int(np.searchsorted(running, share * running[-1], side="right"))
+    def picker(self, vocab_size: int, logit_bits: type) -> Picker:
+        """It has memory of its own, so it is for one thread at a time."""
+        top_k = min(self.top_k or _NO_LIMIT, _NO_LIMIT) if self.temperature else 1
+        scale = 1 / math.log(2) / max(self.temperature, 1e-200)
+        (seed,) = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
+        settings = np.array([(top_k, self.top_p, scale, seed)], _SETTINGS)
+        choose = _choose.with_arguments(
+            np.empty((4, vocab_size + 1), np.int64), settings, vocab_size
+        )
+        choose(np.zeros(logit_row_length(vocab_size), logit_bits), 0)  # Loads it.
+        return lambda logits, row, position: choose(logits.row(row), position)

@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from threading import RLock
+from typing import Any
 
-import numpy as np
-
-from twinmac.compiler.batches import Batch, Engine, plan_batches
+from twinmac.compiler.batches import Batch, Engine, checking_batch, plan_batches
 from twinmac.errors import TwinmacError
 from twinmac.models.blocks.block import Floats
 from twinmac.models.rows import Logits, text_rows
 from twinmac.perf.usage import Usage
-from twinmac.runtime.runner import Runner
+from twinmac.runtime.logits import LogitRows
+from twinmac.runtime.runner import Outcome, Runner
+
+Advance = Callable[[int], object]
+"""Is told of tokens as they are run."""
+
+
+def _ignore(tokens: int) -> None:
+    pass
 
 
 class Session:
@@ -20,6 +27,8 @@ class Session:
         self.cached: list[int] = []
         self.turn = turn or RLock()
         """A thread holds it for as long as it relies on what the cache holds."""
+        self.under_way: list[int] | None = None
+        """The very list that the pass under way was started with."""
         self.closed = False
 
     def reusable(self, tokens: list[int]) -> int:
@@ -29,38 +38,60 @@ class Session:
             return shorter
         return next(index for index in range(shorter) if tokens[index] != self.cached[index])
 
-    def last_logits(
-        self,
-        tokens: list[int],
-        usage: Usage,
-        rows: int = 1,
-        advance: Callable[[int], object] = lambda tokens: None,
-    ) -> Floats:
-        """The logits after each of the last `rows` tokens of a text."""
-        start = min(self.reusable(tokens), len(tokens) - rows)
-        wanted = "last" if rows == 1 else "all"
-        parts = []
-        for batch in self._batches(tokens, start, wanted):
-            parts.append(self._run(batch, usage))
-            advance(len(batch.rows))
-        return parts[-1] if len(parts) == 1 else np.concatenate(parts)[-rows:]
+    def prepare(self, position: int, tokens: int, usage: Usage) -> Any:
+        """The plan of one pass in which every row gives logits."""
+        self._require_open()
+        return self.runner.prepare(checking_batch(position, tokens), usage.trace)
 
-    def all_logits(self, tokens: list[int], engine: Engine) -> Iterator[Floats]:
+    def start(self, plan: Any, position: int, tokens: list[int]) -> None:
+        """Any pass that is under way is given up."""
+        self.under_way = None
+        del self.cached[position:]
+        self.runner.start(plan, tokens)
+        self.under_way = tokens
+
+    def finish(self) -> Outcome:
+        tokens, self.under_way = self.under_way, None
+        assert tokens
+        outcome = self.runner.finish()
+        self.cached += tokens
+        return outcome
+
+    def catch_up(self, text: list[int], usage: Usage, advance: Advance = _ignore) -> bool:
+        """Run what the cache lacks of a text, but leave the last pass under way.
+
+        That one gives the logits after the text. Returns whether another came before it.
+        """
+        start = min(self.reusable(text), len(text) - 1)
+        number = 0
+        for number, batch in enumerate(self._batches(text, start, "last")):
+            plan = self.runner.prepare(batch, usage.trace)
+            before = self.finish() if number else None
+            self.start(plan, batch.rows[0].slot, [row.token for row in batch.rows])
+            if before:
+                before.add_to(usage, follows=number > 1)
+            advance(len(batch.rows))
+        return number > 0
+
+    def last_logits(self, text: list[int], usage: Usage, advance: Advance = _ignore) -> LogitRows:
+        follows = self.catch_up(text, usage, advance)
+        outcome = self.finish()
+        outcome.add_to(usage, follows)
+        return outcome.logits
+
+    def all_logits(self, text: list[int], engine: Engine) -> Iterator[Floats]:
         """The logits after every token, from an empty cache, a batch at a time."""
-        for batch in self._batches(tokens, 0, "all", engine):
-            yield self._run(batch, Usage())
+        for batch in self._batches(text, 0, "all", engine):
+            tokens = [row.token for row in batch.rows]
+            self.start(self.runner.prepare(batch), batch.rows[0].slot, tokens)
+            yield self.finish().logits.values()
 
     def _batches(
-        self, tokens: list[int], start: int, logits: Logits, engine: Engine | None = None
+        self, text: list[int], start: int, logits: Logits, engine: Engine | None = None
     ) -> Iterator[Batch]:
+        self._require_open()
+        return plan_batches(text_rows(text[start:], start, logits), self.runner.max_tokens, engine)
+
+    def _require_open(self) -> None:
         if self.closed:
             raise TwinmacError("the model was closed: read an answer to its end before that")
-        return plan_batches(
-            text_rows(tokens[start:], start, logits), self.runner.max_tokens, engine
-        )
-
-    def _run(self, batch: Batch, usage: Usage) -> Floats:
-        del self.cached[batch.rows[0].slot :]  # First, in case the pass is interrupted.
-        logits = self.runner.run(batch, usage)
-        self.cached += [row.token for row in batch.rows]
-        return logits

@@ -11,7 +11,11 @@ from twinmac.spec.isa import ARCHITECTURE_VERSION, Opcode
 from twinmac.spec.layout import GROUP, LINE_BYTES, WORD_BYTES
 
 ROWS_PER_ARRAY = 64
+HALVES = 2
+"""Of an array. Each takes a column of weights a clock."""
 GEMV_MAX_ROWS = 8
+LOGIC_MHZ = 400
+"""What the logic is designed for, which leaves a margin over the core's clock."""
 
 
 def require_npu_width(width: int) -> None:
@@ -42,6 +46,11 @@ class GemmConfig:
     def passes_per_tile(self) -> int:
         """A smaller array covers a tile in several passes of the same activations."""
         return (GROUP // self.height) * (GROUP // self.width)
+
+    @property
+    def load_clocks(self) -> int:
+        """For the weights of one pass."""
+        return self.width // HALVES
 
     @property
     def macs_per_clock(self) -> int:
@@ -94,7 +103,7 @@ class MemoryConfig:
 class Clocks:
     """Design targets. They change no logic, so they are no part of the configuration hash."""
 
-    core_mhz: float = 400
+    core_mhz: float = 300
     axi_mhz: float = 250
 
     def __post_init__(self) -> None:

@@ -15,8 +15,8 @@ from twinmac.spec import numbers
 from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
 from twinmac.spec.instruction import Fields
-from twinmac.spec.isa import FORMATS, Opcode, Output, Result, Role, RowResult
-from twinmac.spec.layout import GROUP, LANES, WORD_BYTES
+from twinmac.spec.isa import FORMATS, OPEN_BLOCKS, Opcode, Output, Result, Role, RowResult
+from twinmac.spec.layout import BLOCK, GROUP, LANES, WORD_BYTES
 from twinmac.spec.numbers import BF16_MAX, from_bf16, to_bf16
 from twinmac.spec.program import Program
 from twinmac.spec.table import decode
@@ -113,7 +113,10 @@ class Interpreter:
         else:
             s, r = signed(op.requant_s, 18), signed(op.requant_r, 21)
             self._put(at["destination"], requantise(y, signed(op.requant_shift, 8), s, r))
-        if op.findemax:
+        if op.findemax and op.settled:
+            settled = y[..., : -OPEN_BLOCKS * BLOCK]
+            self._put_scalars(at["row results"], settled.max(axis=-1, initial=-value(BF16_MAX)))
+        elif op.findemax:
             self._put_scalars(at["row results"], np.abs(y).max(axis=-1))
 
     def _vector(self, op: Any, at: Places) -> None:
@@ -131,6 +134,8 @@ class Interpreter:
             live = live & (i < end) & ((i >= end - op.window) | (op.window == 0))
         squares = op.opcode == Opcode.CVO_REDUCE_SQUARES
         p = b if op.role == Role.ADD else value(op.addend)
+        if op.opcode == Opcode.CVO_EXP_SCALE:
+            p = self._values(at["row results"])[..., :1]
         u = value(table(Function(op.function))[to_bf16(a + p)])
         y = np.where(live, rn(u * (b if op.role == Role.MULTIPLY else u if squares else 1)), 0)
         reference = exponent_field(b[..., :1])
@@ -139,8 +144,11 @@ class Interpreter:
             self._put(at["destination"], to_bf16(y))
         elif op.result == Result.INT8:
             self._put(at["destination"], *_to_int8(op, y, reference))
-        if op.row_result:
-            self._put_scalars(at["row results"], _row_results(op, y, live, reference))
+        if op.reduction == RowResult.PEAK_AND_SUM:
+            sums = _sum(np.where(live, u, 0), 127, value(op.row_factor))
+            self._put_scalars(at["row results"], np.abs(y).max(axis=-1), sums)
+        elif op.row_result:
+            self._put_scalars(at["row results"], _row_results(op, y, live, b[..., :1]))
 
     def _values(self, words: Addresses) -> Floats:
         return value(self.l2[words].view(np.uint16).reshape(*words.shape[:-1], -1))
@@ -149,9 +157,10 @@ class Interpreter:
         raw = np.ascontiguousarray(data).view(np.uint8)
         self.l2[words], self.exponents[words] = raw.reshape(*words.shape, WORD_BYTES), exponents
 
-    def _put_scalars(self, words: Addresses, scalars: Floats) -> None:
+    def _put_scalars(self, words: Addresses, *scalars: Floats) -> None:
         values = np.zeros((*words.shape, LANES), np.uint16)
-        values[..., 0] = to_bf16(scalars).reshape(words.shape)
+        for lane, each in enumerate(scalars):
+            values[..., lane] = to_bf16(each).reshape(words.shape)
         self._put(words, values)
 
 
@@ -166,16 +175,21 @@ def _to_int8(op: Any, y: Floats, reference: NDArray[np.int64]) -> tuple[NDArray[
     return np.clip(np.rint(align(groups, e) / 2**17), -limit, limit).astype(np.int8), exponents
 
 
-def _row_results(op: Any, y: Floats, live: Any, reference: NDArray[np.int64]) -> Floats:
-    c = value(op.row_factor)
+def _row_results(op: Any, y: Floats, live: Any, b: Floats) -> Floats:
+    c, reference = value(op.row_factor), exponent_field(b)
     if op.reduction == RowResult.ABSMAX:
         return np.abs(y).max(axis=-1) * c
     if op.reduction == RowResult.MAX:
-        return np.where(live, y, -value(BF16_MAX)).max(axis=-1) * c
+        least = b if op.b_words else -value(BF16_MAX)
+        return np.where(live, np.maximum(y, least), least).max(axis=-1) * c
     if op.reduction == RowResult.TOKEN_SCALE:
         return np.where(reference, 2.0 ** (reference - 140) * c, 0)
     e = 127 if op.opcode == Opcode.CVO_EXP else reference
     if op.opcode == Opcode.CVO_REDUCE_SQUARES:
         e = np.clip(2 * reference - 126, 0, 254)
+    return _sum(y, e, c)
+
+
+def _sum(y: Floats, e: Any, c: Floats) -> Floats:
     total = align(y, e).sum(axis=-1, keepdims=True) / 2**23
     return np.where(e, rescale(total, 2.0 ** (e - 127), c), 0)

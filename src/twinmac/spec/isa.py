@@ -28,7 +28,7 @@ from twinmac.spec.instruction import Access, Box, Field, Format, Place, Rule, Un
 from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, ceil_div
 from twinmac.spec.weights import WEIGHT_FORMATS
 
-ARCHITECTURE_VERSION = 1
+ARCHITECTURE_VERSION = 2
 """Part of the configuration hash. Raise it when an instruction or a register changes meaning."""
 
 MAX_INSTRUCTIONS = 65_535
@@ -49,6 +49,7 @@ class Opcode(enum.IntEnum):
     CVO_SILU = 0x14
     CVO_RECIP = 0x15
     CVO_RSQRT = 0x16
+    CVO_EXP_SCALE = 0x17
     CVO_REDUCE_SUM = 0x18
     CVO_REDUCE_SQUARES = 0x19
     CVO_REDUCE_MAX = 0x1A
@@ -63,6 +64,7 @@ class MatmulFlags(enum.IntFlag):
     bias = 4
     findemax = 8
     to_sfu = 16
+    settled = 32
 
 
 class StoreFlags(enum.IntFlag):
@@ -87,6 +89,9 @@ class Output(enum.IntEnum):
 
 BLOCK_WORDS = {Output.BF16: 4, Output.INT8: 2, Output.RAW: 16}
 """Words that a matmul writes for each row of each block."""
+
+OPEN_BLOCKS = 2
+"""The last blocks of a row, which `flags.settled` leaves out."""
 
 HEAD_PARALLEL = 16
 """The mode bit of `parallel_lane`. The four bits below it count the active cores."""
@@ -122,6 +127,10 @@ class RowResult(enum.IntEnum):
     MAX = 1
     SUM = 2
     TOKEN_SCALE = 3
+    PEAK_AND_SUM = 4
+
+
+SUMS = (RowResult.SUM, RowResult.PEAK_AND_SUM)
 
 
 class VectorOp(NamedTuple):
@@ -140,9 +149,10 @@ VECTOR_OPS = {
     Opcode.CVO_SILU: VectorOp(_F.SILU, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
     Opcode.CVO_RECIP: VectorOp(_F.RECIP, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
     Opcode.CVO_RSQRT: VectorOp(_F.RSQRT, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
+    Opcode.CVO_EXP_SCALE: VectorOp(_F.EXP, _B.MULTIPLY, _Y.BF16, _R.PEAK_AND_SUM),
     Opcode.CVO_REDUCE_SUM: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.SUM),
     Opcode.CVO_REDUCE_SQUARES: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.SUM),
-    Opcode.CVO_REDUCE_MAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.MAX),
+    Opcode.CVO_REDUCE_MAX: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.NONE, _R.MAX),
     Opcode.CVO_REDUCE_ABSMAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.ABSMAX),
     Opcode.CVO_QUANT: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.INT8, _R.TOKEN_SCALE),
     Opcode.CVO_PACK: VectorOp(_F.IDENTITY, _B.MULTIPLY, _Y.INT8, _R.ABSMAX),
@@ -175,8 +185,11 @@ whose flag is clear is 1, and such a bias 0. Row `m` goes to `dest_reg + m · de
 - `RAW`: `sum` as a 64-bit integer.
 
 `flags.findemax` writes each row's largest `|y|`, whose exponent is the row's `e_max`, as the row
-scalar at `e_max_reg + m`. `flags.to_sfu` needs one row and `BF16`, and sends `y` down the direct
-FIFO in place of L2; the next instruction must take all of it with `flags.from_engine`.""",
+scalar at `e_max_reg + m`. With `flags.settled` that is instead the largest `y` outside the last two
+blocks, counting from the most negative finite value: a causal mask hides none of those scores.
+
+`flags.to_sfu` needs one row and `BF16`, and sends `y` down the direct FIFO in place of L2; the next
+instruction must take all of it with `flags.from_engine`.""",
     modes=(
         Field("flags", 1, "What the post-process applies", names=MatmulFlags),
         _SEGMENT,
@@ -358,11 +371,16 @@ exponent. Whole words are read and written: `ceil(length / 16)` a row, or for IN
 With `flags.row_result` a row scalar goes to `row_reg`. With `c` = `row_factor` it is:
 
 - `ABSMAX`: `rn(max |y| · c)`.
-- `MAX`: `rn(max y · c)`, counting from the most negative finite value.
+- `MAX`: `rn(max y · c)`, counting from `b` if that is a row scalar, and else from the most negative
+  finite value.
 - `SUM`: `rescale(Σ align(y, e) · 2⁻²³, 2^(e − 127), c)`, and 0 if `e` is 0. The reference `e` is
   127 for `CVO_EXP`, `E(b)` for `CVO_REDUCE_SUM`, and `2 · E(b) − 126` within 0…254 for
   `CVO_REDUCE_SQUARES`. So `b` should be the row's largest magnitude.
 - `TOKEN_SCALE`: `rn(2^(E(b) − 140) · c)`, and 0 if `E(b)` is 0.
+- `PEAK_AND_SUM`: `max |y|`, and as the word's second value the `SUM` of `u`, with `e` = 127.
+
+`CVO_EXP_SCALE` is `CVO_EXP` and `CVO_SCALE` in one pass. Its `p` is the row scalar that it finds at
+`row_reg`, where its row results then go.
 
 `CVO_QUANT` also takes the largest magnitude as `b`. A group's `e` is its largest `E(y)`, kept
 within `E(b) − 7…E(b)`, and its word gets the group exponent `e − E(b) + 7`. A value becomes
@@ -424,6 +442,7 @@ within `E(b) − 7…E(b)`, and its word gets the group exponent `e − E(b) + 7
             lambda f: f.operand != Operand.MATRIX,
             tuple(opcode for opcode, it in VECTOR_OPS.items() if it.role == Role.REFERENCE),
         ),
+        Rule("it needs flags.row_result", lambda f: f.row_result, (Opcode.CVO_EXP_SCALE,)),
         Rule(
             "the direct FIFO brings one row",
             lambda f: (f.from_engine == 0) | (f.tokens == 1) & (f.heads == 1),

@@ -16,6 +16,8 @@ GROUP = 32
 BLOCK = 64
 """Output channels that a matmul takes at once."""
 
+WRITE_STRIPE_BYTES = 2048
+"""Writes are dealt to the ports by address, so much to each in turn."""
 STRIPE_LINES = 128
 """The weight stream changes AXI port after this many lines."""
 BURST_BYTES = 256
@@ -33,3 +35,12 @@ def zero_lines(size_bytes: int) -> NDArray[np.uint8]:
     """Host memory that begins on a line, as a segment does, and shares none of its lines."""
     memory = np.zeros(size_bytes + 2 * LINE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % LINE_BYTES :][:size_bytes]
+
+
+SPAN = 256
+"""A row of logits is its values, padded to whole blocks, and then the largest of each span of this
+many. Each of those begins a word, as a row scalar does."""
+
+
+def logit_row_length(vocab_size: int) -> int:
+    return round_up(round_up(vocab_size, BLOCK) + LANES * ceil_div(vocab_size, SPAN), 2 * BLOCK)

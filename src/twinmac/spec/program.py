@@ -74,6 +74,8 @@ class Report:
     """By the names in `registers.COUNTERS`."""
     spans: tuple[Span, ...] = field(default=(), repr=False)
     """Only where a trace was asked for."""
+    host_seconds: float = field(default=0.0, compare=False)
+    """From the interrupt of the run before to the doorbell of this one."""
 
     @property
     def cycles(self) -> int:

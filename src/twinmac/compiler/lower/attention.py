@@ -6,7 +6,7 @@ rows: row `t · size + h` is head `h` of token `t`.
 
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from twinmac.compiler.expression import Value, clamp, units
 from twinmac.compiler.lower.block import BlockLowering, SharedTable
@@ -16,13 +16,14 @@ from twinmac.compiler.lower.sub_batch import SubBatch
 from twinmac.compiler.memory.l2 import Allocator, L2Rows, block_words
 from twinmac.compiler.memory.plan import Shape
 from twinmac.models.blocks.attention import Attention
-from twinmac.spec.isa import Opcode, StoreFlags, VectorFlags
+from twinmac.spec.isa import OPEN_BLOCKS, MatmulFlags, Opcode, StoreFlags, VectorFlags
 from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, round_up
 from twinmac.spec.numbers import KV_LIMIT
 from twinmac.spec.weights import KEYS, VALUES
 
 PACKED_PEAK = KV_LIMIT - 0.5
 """What a head's largest magnitude becomes in the cache. Rounding can add another half."""
+QUERY_PIECES = 4
 
 
 class CacheLayout(NamedTuple):
@@ -50,7 +51,7 @@ class CohortBuffers:
     def __init__(self, l2: Allocator, rows: int, width: int, slots: int) -> None:
         self.queries = l2.activations(rows, width // GROUP, width)
         self.scores = l2.activations(rows, block_words(slots), slots)
-        self.query_scale, self.peak, self.total, self.scale = (l2.scalars(rows) for _ in range(4))
+        self.query_scale, self.peak, self.scale = (l2.scalars(rows) for _ in range(3))
         self.cache_scales = l2.take(2, block_words(slots))
 
 
@@ -67,26 +68,40 @@ class AttentionLowering(BlockLowering):
         self.packed = l2.take(rows, kv_heads * width // GROUP)
         self.kv_scales = l2.scalars(rows, kv_heads)
         self.q = l2.activations(rows, heads * words, 0).split(heads, width)
-        """The queries, and later the quantised input of `o`."""
+        """The quantised input of `o`, in the memory of `pieces`."""
+        alone = shape.engine == Opcode.GEMM and shape.sub_batches == 1
+        most = QUERY_PIECES if alone else 1
+        count = max(it for it in range(1, most + 1) if block.kv_heads % it == 0)
+        pitch = heads // count * words if count > 1 else self.q.pitch
+        self.pieces = [
+            L2Rows(self.q.reg + it * rows * pitch, pitch).split(heads // count, width)
+            for it in range(count)
+        ]
+        """The queries. With no other sub-batch to fill the time, RoPE follows them in pieces."""
         self.spare = l2.take(rows, heads * words).split(heads, width)
         """RoPE's second term, and later each cohort's results."""
         offset_words = block_words(self.table_length(block))
         self.key_offsets = l2.take(rows, offset_words).split(block.kv_heads, width)
         self.peaks, self.factors = (l2.scalars(rows, max(heads, kv_heads)) for _ in range(2))
 
-        # Two sub-batches are long enough to fill the array. One fills it with more heads, and
-        # takes the largest cohorts that L2 holds, two under way at once if it can.
+        # Two sub-batches are long enough to fill the array. One fills it with more heads, and takes
+        # the largest cohorts of which L2 holds two, to work on one's softmax beside the other.
         sharing, start = heads // block.kv_heads, l2.top
-        largest = min(sharing, 2 * l2.hardware.max_rows(shape.engine) // rows)
+        largest = min(sharing, l2.hardware.max_rows(shape.engine) // rows)
         sizes = [size for size in range(largest, 0, -1) if sharing % size == 0]
-        for size, at_once in product(sizes, (2, 1)) if shape.sub_batches == 1 else [(1, 2)]:
+        filling = [(size, 2) for size in sizes if size * rows >= GROUP]
+        choices = [*filling, *product(sizes, (2, 1))] if shape.sub_batches == 1 else [(1, 2)]
+        for size, at_once in choices:
             self.cohort_size, self.cohorts, l2.top = size, heads // size, start
             self.under_way = [
                 CohortBuffers(l2, rows * size, width, shape.slots) for _ in range(at_once)
             ]
             if l2.free_words >= 0:
                 break
+        self.is_cramped = len(self.under_way) == 1
         self.window = block.window if block.window and block.window < shape.slots else 0
+        self.settles = not self.window and rows <= (OPEN_BLOCKS - 1) * BLOCK + 2
+        """Every row sees all but the last blocks, so the matmul can find its maximum there."""
 
     @staticmethod
     def state_bytes(block: Attention, slots: int) -> int:
@@ -140,9 +155,12 @@ class AttentionLowering(BlockLowering):
 
     def add_to_residual(self, batch: SubBatch) -> None:
         """The queries against the cache, and then `o`."""
-        batch.linear("q", batch.buffers.branch, self.q)
-        batch.step("queries")
-        self._finish_heads(batch, self.q, "q_norm.gain")
+        for index, piece in enumerate(self.pieces):
+            count = piece.heads * self.width // BLOCK
+            blocks = range(index * count, (index + 1) * count) if self.pieces[1:] else None
+            batch.linear("q", batch.buffers.branch, piece, blocks)
+            batch.step("queries")
+            self._finish_heads(batch, piece, "q_norm.gain", index * piece.heads)
 
         lead = len(self.under_way) - 1
         for index in range(-lead, self.cohorts):
@@ -153,21 +171,22 @@ class AttentionLowering(BlockLowering):
                 self._mix(batch, index)
 
         self._quantise_results(batch)
+        batch.give_way()
         batch.add_to_residual("o", self.q)
 
-    def _finish_heads(self, batch: SubBatch, x: L2Rows, gain: str) -> None:
+    def _finish_heads(self, batch: SubBatch, x: L2Rows, gain: str, first: int = 0) -> None:
         """Any QK-norm and RoPE, in place. Leaves each head's largest magnitude in `peaks`."""
-        block, width = self.block, self.width
+        block, width, peaks = self.block, self.width, self.peaks.select(first, x.heads)
         if block.qk_norm:
-            batch.normalise(x, block.head_size, batch.vectors[gain], self.peaks, self.factors)
+            batch.normalise(x, block.head_size, batch.vectors[gain], peaks, self.factors)
         if block.rope:
             table = batch.buffers.tables[RopeTable(block.rope, width)]
             cos, sin = table.columns(0, width), table.columns(width, width)
             batch.vector(Opcode.CVO_SCALE, x, sin, to=self.spare, flags=VectorFlags.swap_pairs)
             batch.vector(Opcode.CVO_SCALE, x, cos, to=x)
-            batch.vector(Opcode.CVO_ADD, x, self.spare, to=x, row=self.peaks)
+            batch.vector(Opcode.CVO_ADD, x, self.spare, to=x, row=peaks)
         elif not block.qk_norm:
-            batch.vector(Opcode.CVO_REDUCE_ABSMAX, x, row=self.peaks)
+            batch.vector(Opcode.CVO_REDUCE_ABSMAX, x, row=peaks)
 
     def _seen(self, batch: SubBatch) -> tuple[Value, Value]:
         """The first slot to read, and how many. It begins a block, so groups align with slots."""
@@ -182,10 +201,11 @@ class AttentionLowering(BlockLowering):
     def _scores(self, batch: SubBatch, index: int) -> None:
         layout, size = CacheLayout(self.block, batch.ddr.slots), self.cohort_size
         (own, head, scales), (start, length) = self._cohort(index), self._seen(batch)
+        piece, first = divmod(index * size, self.pieces[0].heads)
         batch.step("scores")
         batch.vector(
             Opcode.CVO_QUANT,
-            self.q.select(index * size, size),
+            self.pieces[piece].select(first, size),
             self.peaks.select(index * size, size),
             to=own.queries.grouped(size),
             row=own.query_scale.grouped(size),
@@ -204,36 +224,42 @@ class AttentionLowering(BlockLowering):
             block_stride_lines=KEYS.lines,
             group_stride_lines=layout.slots * GROUP // LINE_BYTES,
         )
-        self._matmul(batch, keys, own.queries, own.scores, own.query_scale, scales)
+        batch.matmul(
+            keys,
+            own.queries,
+            own.scores,
+            token_scales=own.query_scale,
+            channel_scales=scales,
+            peaks=own.peak if self.settles else None,
+            flags=MatmulFlags.settled * self.settles,
+            rows=batch.tokens * size,
+        )
 
     def _softmax(self, batch: SubBatch, index: int) -> None:
         """Leaves quantised probabilities times V's scales. The sum goes into the token scale."""
         (own, _, scales), (start, length) = self._cohort(index), self._seen(batch)
         scores = own.scores.columns(0, length).grouped(self.cohort_size)
-        peak, total, scale = (
-            it.grouped(self.cohort_size) for it in (own.peak, own.total, own.scale)
-        )
+        peak, scale = (it.grouped(self.cohort_size) for it in (own.peak, own.scale))
         value_scales = L2Rows(scales.below(1).reg, 0, length)
 
-        def masked(opcode: Opcode, b: L2Rows | float, row: L2Rows, factor: float = 1.0) -> None:
-            batch.vector(
-                opcode,
-                scores,
-                b,
-                to=None if opcode == Opcode.CVO_REDUCE_MAX else scores,
-                row=row,
-                factor=factor,
-                flags=VectorFlags.causal,
-                visible=batch.visible - start,
-                window=self.window,
-            )
+        def masked(opcode: Opcode, b: L2Rows | float, first: Value = 0, **options: Any) -> None:
+            """Of the scores from block `first` on."""
+            place = {"src_reg": scores.reg + first * (BLOCK // LANES)}
+            place |= {"length": length - first * BLOCK}
+            mask = {"visible": batch.visible - start - first * BLOCK, "window": self.window}
+            options |= {"row": peak, "flags": VectorFlags.causal}
+            batch.vector(opcode, scores, b, **place, **mask, **options)
 
         batch.step("softmax")
-        masked(Opcode.CVO_REDUCE_MAX, 0.0, peak, factor=-1.0)
-        masked(Opcode.CVO_EXP, peak, total)
-        masked(Opcode.CVO_SCALE, value_scales, peak)
+        if self.settles:
+            first_open = clamp(units(length, BLOCK) - OPEN_BLOCKS, 0)
+            masked(Opcode.CVO_REDUCE_MAX, peak, first_open, factor=-1.0)
+        else:
+            masked(Opcode.CVO_REDUCE_MAX, 0.0, factor=-1.0)
+        masked(Opcode.CVO_EXP_SCALE, value_scales, to=scores)
         batch.vector(Opcode.CVO_QUANT, scores, peak, to=scores, row=scale)
-        batch.vector(Opcode.CVO_RECIP, total, scale, to=scale)
+        # The sum is the second value of the peak's word.
+        batch.vector(Opcode.CVO_RECIP, peak, scale, to=scale, flags=VectorFlags.swap_pairs)
 
     def _mix(self, batch: SubBatch, index: int) -> None:
         layout = CacheLayout(self.block, batch.ddr.slots)
@@ -248,33 +274,14 @@ class AttentionLowering(BlockLowering):
         )
         results = L2Rows(self._results.select(index, 1).reg, self.width // LANES)
         batch.step("mix")
-        self._matmul(batch, values, own.scores, results, own.scale, None)
-
-    def _matmul(
-        self,
-        batch: SubBatch,
-        pages: MatmulWeights,
-        a: L2Rows,
-        to: L2Rows,
-        token_scales: L2Rows,
-        channel_scales: L2Rows | None,
-    ) -> None:
-        """A row for each token and head of a cohort, which may take two instructions."""
-        limit = batch.assembler.hardware.max_rows(batch.engine)
-        for first in range(0, self.shape.rows * self.cohort_size, limit):
-            left = batch.tokens * self.cohort_size - first
-            if first:  # No count may be 0, so with no rows left it shrinks to one page of one row.
-                needed = clamp(left, 0, 1)
-                blocks, groups = ((it - 1) * needed + 1 for it in (pages.blocks, pages.groups))
-                pages = pages._replace(blocks=blocks, groups=groups)
-            batch.matmul(
-                pages,
-                a.below(first),
-                to.below(first),
-                token_scales=token_scales.below(first),
-                channel_scales=channel_scales,
-                rows=clamp(left, 1, limit),
-            )
+        batch.matmul(
+            values,
+            own.scores,
+            results,
+            token_scales=own.scale,
+            peaks=self._result_peaks.select(index, 1),
+            rows=batch.tokens * self.cohort_size,
+        )
 
     @property
     def _results(self) -> L2Rows:
@@ -283,11 +290,17 @@ class AttentionLowering(BlockLowering):
         words = length // LANES
         return L2Rows(self.spare.reg, words, length, self.cohorts, self.shape.rows * words)
 
+    @property
+    def _result_peaks(self) -> L2Rows:
+        """Likewise, with a word for each head."""
+        size = self.cohort_size
+        return L2Rows(self.factors.reg, size, size * LANES, self.cohorts, self.shape.rows * size)
+
     def _quantise_results(self, batch: SubBatch) -> None:
         """Gather the cohorts' results into one row for each token, under one token scale."""
         own, results = batch.buffers, self._results
         batch.step("quantise heads")
-        batch.vector(Opcode.CVO_REDUCE_ABSMAX, results, row=self.peaks)
+        batch.vector(Opcode.CVO_REDUCE_ABSMAX, self._result_peaks, row=self.peaks)
         batch.merge_peaks(self.peaks.select(0, self.cohorts))
         peak = replace(own.statistic, step=0)
         gathered = replace(self.q, step=results.pitch * LANES // GROUP)

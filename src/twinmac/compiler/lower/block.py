@@ -37,6 +37,8 @@ class BlockLowering(ABC):
 
     keeps_sfu_busy: ClassVar[bool] = False
     """More than the array. The scheduler puts such a block beside one that does not."""
+    is_cramped = False
+    """L2 was too small for it to keep both busy at once. A plan with fewer rows may be faster."""
 
     @abstractmethod
     def __init__(self, block: Any, hidden_size: int, l2: Allocator, shape: "Shape") -> None: ...

@@ -103,14 +103,16 @@ class Emitter:
         token_scales: L2Rows | None = None,
         channel_scales: L2Rows | None = None,
         biases: L2Rows | None = None,
+        peaks: L2Rows | None = None,
+        flags: int = 0,
         **fields: Value,
     ) -> None:
         """The result goes down the direct FIFO if `to` is `None`."""
-        flags = 0
         for flag, name, rows in (
             (MatmulFlags.a_scale, "a_scale_reg", token_scales),
             (MatmulFlags.w_scale, "w_scale_reg", channel_scales),
             (MatmulFlags.bias, "bias_reg", biases),
+            (MatmulFlags.findemax, "e_max_reg", peaks),
         ):
             if rows:
                 flags |= flag

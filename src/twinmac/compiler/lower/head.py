@@ -3,9 +3,10 @@
 from twinmac.compiler.lower.emitter import DdrRef, MatmulWeights
 from twinmac.compiler.lower.sub_batch import SubBatch
 from twinmac.compiler.memory.ddr import HEAD_SLAB_BLOCKS
+from twinmac.compiler.memory.l2 import L2Rows
 from twinmac.compiler.memory.plan import HeadBuffers, Shape
 from twinmac.spec.isa import Opcode
-from twinmac.spec.layout import BLOCK, round_up
+from twinmac.spec.layout import BLOCK, SPAN, WORD_BYTES, ceil_div, round_up
 from twinmac.spec.program import Label
 
 
@@ -32,14 +33,14 @@ def all_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
     batch.pre_norm(gain)
 
     batch.step("head")
-    for number, first in enumerate(range(0, head.blocks, buffers.chunk_blocks)):
-        chunk, scales, biases = buffers.chunks[number % 2]
-        blocks = min(buffers.chunk_blocks, head.blocks - first)
-        skipped_bytes = 2 * first * BLOCK
+    for number, first in enumerate(range(0, head.outputs, buffers.chunk_length)):
+        chunk, maxima, scales, biases = buffers.chunks[number % 2]
+        length = min(buffers.chunk_length, head.outputs - first)
+        blocks = ceil_div(length, BLOCK)
         vectors = {"head.scale": scales} | ({"head.bias": biases} if head.has_bias else {})
         for name, to in vectors.items():
-            batch.load_vector(DdrRef(name, skipped_bytes), to, blocks * BLOCK)
-        slab, within = divmod(first, HEAD_SLAB_BLOCKS)
+            batch.load_vector(DdrRef(name, 2 * first), to, blocks * BLOCK)
+        slab, within = divmod(first // BLOCK, HEAD_SLAB_BLOCKS)
         batch.matmul(
             MatmulWeights.of_matrix(
                 DdrRef(f"head.tiles.{slab}"), head.format, head.groups, within, blocks
@@ -50,5 +51,18 @@ def all_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
             channel_scales=scales,
             biases=vectors.get("head.bias"),
         )
-        target = DdrRef("logits", batch.first_row * row_bytes + skipped_bytes)
-        batch.store(chunk, target, 2 * blocks * BLOCK, row_bytes)
+        row = DdrRef("logits", batch.first_row * row_bytes)
+        batch.store(chunk, row.after(2 * first), 2 * blocks * BLOCK, row_bytes)
+        _maxima(batch, chunk, length, maxima)
+        target = row.after(2 * head.blocks * BLOCK + first // SPAN * WORD_BYTES)
+        batch.store(maxima.select(0, 1), target, ceil_div(length, SPAN) * WORD_BYTES, row_bytes)
+
+
+def _maxima(batch: SubBatch, logits: L2Rows, length: int, maxima: L2Rows) -> None:
+    """The vocabulary's last span may be short, and what pads it must not count."""
+    whole, rest = divmod(length, SPAN)
+    if whole:
+        batch.vector(Opcode.CVO_REDUCE_MAX, logits.split(whole, SPAN), row=maxima)
+    if rest:
+        last = logits.columns(whole * SPAN, rest)
+        batch.vector(Opcode.CVO_REDUCE_MAX, last, row=maxima.select(whole, 1))

@@ -49,6 +49,14 @@ class SubBatch(Emitter):
     def in_layer(name: str) -> DdrRef:
         return DdrRef("layers.{layer}." + name)
 
+    def give_way(self) -> None:
+        """From here on in this block, the array favours the other sub-batch.
+
+        That keeps some work for it in hand, for when the other waits for the SFU.
+        """
+        strand = self.assembler.strand
+        self.assembler.strand = strand._replace(rank=strand.rank + 2)
+
     def is_direct(self, length: int) -> bool:
         """Whether a result of this length can take the direct FIFO to the SFU."""
         return self.tokens == 1 and length % BLOCK == 0

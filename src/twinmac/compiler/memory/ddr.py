@@ -12,7 +12,7 @@ from twinmac.errors import TwinmacError
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.spec.isa import SEGMENTS
-from twinmac.spec.layout import BLOCK, round_up
+from twinmac.spec.layout import BLOCK, logit_row_length, round_up
 
 SEGMENT_BYTES = 256 << 20
 """A segment is one DMA buffer. Only a model too large for the board gets longer ones."""
@@ -40,7 +40,8 @@ class DdrMap:
     """`symbols` has the address of each section, and of these:
 
     - `layers.N.KIND.state`: a block's state for each sequence in turn.
-    - `input` and `logits`: a BF16 row for each token of a batch, padded to whole blocks.
+    - `input`: a BF16 row for each token of a batch, padded to whole blocks.
+    - `logits`: the same, with the maxima that `spec.layout.SPAN` describes.
     - `tables.I` and `layers.N.KIND.table`: a BF16 row for each position.
     """
 
@@ -48,7 +49,7 @@ class DdrMap:
         self.graph, self.context = graph, context
         self.slots = round_up(context, BLOCK)
         self.input_row_bytes = 2 * round_up(graph.graph.hidden_size, BLOCK)
-        self.logits_row_bytes = 2 * round_up(graph.head.outputs, BLOCK)
+        self.logits_row_bytes = 2 * logit_row_length(graph.head.outputs)
         self.tables = {table: f"tables.{index}" for index, table in enumerate(shared_tables(graph))}
         self._blocks = {
             f"layers.{index}.{block.kind}": block

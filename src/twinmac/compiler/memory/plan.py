@@ -9,7 +9,7 @@ from twinmac.models.blocks.block import Block
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import Opcode
-from twinmac.spec.layout import BLOCK, LANES
+from twinmac.spec.layout import BLOCK, LANES, SPAN
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,20 @@ class SubBatchBuffers:
 
 
 class HeadBuffers:
-    """Two chunks of logits with their scales and biases: one is stored as the other is made."""
+    """Two chunks, each of logits, maxima, scales and biases: one is stored as the other is made."""
 
     def __init__(self, l2: Allocator, graph: DeviceGraph, rows: int) -> None:
         self.last = SubBatchBuffers(l2, graph, 1)
         hidden = graph.graph.hidden_size
         self.gain = L2Rows(l2.take(1, block_words(hidden)).reg, 0, hidden)
-        room_blocks = max(l2.free_words // (2 * (rows + 2) * block_words(BLOCK)), 1)
-        largest_power_of_two = 1 << (room_blocks.bit_length() - 1)
-        self.chunk_blocks = min(HEAD_SLAB_BLOCKS, largest_power_of_two)
-        words = block_words(self.chunk_blocks * BLOCK)
+        span_words = (rows + 2) * block_words(SPAN) + rows
+        room_spans = max(l2.free_words // (2 * span_words), 1)
+        largest_power_of_two = 1 << (room_spans.bit_length() - 1)
+        self.chunk_length = min(HEAD_SLAB_BLOCKS * BLOCK, largest_power_of_two * SPAN)
+        words, spans = block_words(self.chunk_length), self.chunk_length // SPAN
         self.chunks = [
-            (l2.take(rows, words), l2.take(1, words), l2.take(1, words)) for _ in range(2)
+            (l2.take(rows, words), l2.scalars(rows, spans), l2.take(1, words), l2.take(1, words))
+            for _ in range(2)
         ]
 
 
@@ -85,3 +87,4 @@ class L2Plan:
                 )
                 l2.top = max(l2.top, own.top)
         self.fits = min(l2.free_words, head.free_words) >= 0
+        self.is_cramped = any(it.is_cramped for it in self.lowerings.values())

@@ -27,7 +27,7 @@ class Board(Driver):
         self, hardware: Hardware, *, timeout_s: float = 60, root: Path = Path("/")
     ) -> None:
         with ExitStack() as resources:
-            transport = _Linux(root, resources)
+            transport = Linux(root, resources)
             check_identity(transport, hardware)
             clocks = Clocks(
                 core_mhz=_checked_mhz(transport, "core", CORE_CLOCKS_PER_TICK),
@@ -39,7 +39,7 @@ class Board(Driver):
             transport.resources = resources.pop_all()
 
 
-class _Linux(Uio):
+class Linux(Uio):
     """The `Transport` of the board."""
 
     def __init__(self, root: Path, resources: ExitStack) -> None:

@@ -7,7 +7,7 @@ read first invalidates its lines and every write leaves its lines clean.
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -46,11 +46,12 @@ class _Pool:
         _sync(self._for_cpu, offset, size_bytes, _FROM_DEVICE)
         return self._bytes[offset : offset + size_bytes]
 
-    @contextmanager
-    def changing(self, offset: int, size_bytes: int) -> Iterator[NDArray[np.uint8]]:
-        # Whole lines go back to DDR, so the bytes on either side must be fresh too.
+    def write(self, offset: int, size_bytes: int, data: NDArray[np.uint8] | int) -> None:
+        # Whole lines go back to DDR, so any bytes on either side must be fresh too.
+        if (offset | size_bytes) % _CACHE_LINE_BYTES:
+            self.fresh(offset, size_bytes)
         try:
-            yield self.fresh(offset, size_bytes)
+            self._bytes[offset : offset + size_bytes] = data
         finally:
             _sync(self._for_device, offset, size_bytes, _TO_DEVICE)
 
@@ -58,7 +59,7 @@ class _Pool:
 def _sync(descriptor: int, offset: int, size_bytes: int, direction: int) -> None:
     start = offset - offset % _CACHE_LINE_BYTES
     size_bytes = round_up(offset + size_bytes, _CACHE_LINE_BYTES) - start
-    os.write(descriptor, f"{start << 32 | size_bytes | direction << 2 | 1:#x}".encode())
+    os.write(descriptor, b"%#x" % (start << 32 | size_bytes | direction << 2 | 1))
 
 
 class DmaBuffer:
@@ -69,11 +70,10 @@ class DmaBuffer:
         self._offset = offset
 
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:
-        with self._pool.changing(self._offset + offset, data.size) as target:
-            target[:] = data
+        self._pool.write(self._offset + offset, data.size, data)
 
-    def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        return self._pool.fresh(self._offset + offset, size_bytes).copy()
+    def view(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
+        return self._pool.fresh(self._offset + offset, size_bytes)
 
     def free(self) -> None:
         del self._pool.taken[self._offset]
@@ -104,8 +104,7 @@ class DmaMemory:
         gaps.sort(key=lambda gap: gap[0])
         for size, offset, pool in gaps:
             if size >= needed:
-                with pool.changing(offset, needed) as target:
-                    target[:] = 0
+                pool.write(offset, needed, 0)
                 pool.taken[offset] = offset + needed
                 return DmaBuffer(pool, offset, size_bytes)
 

@@ -5,6 +5,7 @@ import mmap
 import os
 import select
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,8 +50,13 @@ class Uio:
     def read_register(self, offset: int) -> int:
         return int(self._registers[offset // 4])
 
+    def read_registers(self, offset: int, count: int) -> list[int]:
+        return self._registers[offset // 4 : offset // 4 + count].tolist()
+
     def write_register(self, offset: int, value: int) -> None:
         self._registers[offset // 4] = value
+
+    host_seconds = staticmethod(time.perf_counter)
 
     def wait(self, seconds: float) -> bool:
         # The kernel masks the interrupt each time it comes. It is a level, so it comes again on

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.devices.device import require_segment, require_span
+from twinmac.devices.device import Device, require_segment, require_span
 from twinmac.devices.emulator import state
 from twinmac.devices.emulator.threads import MAX_THREADS, Threads, default_threads
 from twinmac.errors import TwinmacError, require_range
@@ -15,6 +15,8 @@ from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
 from twinmac.spec.layout import BLOCK, WORD_BYTES, zero_lines
 from twinmac.spec.program import DeviceFaultError, Fault, Program, require_arguments
+
+_NOTHING = np.empty(0, np.uint8)
 
 
 @cache
@@ -71,13 +73,17 @@ class Emulator:
 
     def write(self, segment: int, offset: int, data: NDArray[np.generic]) -> None:
         raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        span = self._span(segment, offset, raw.size)
+        span = self.view(segment, offset, raw.size)
         if not span.flags.writeable:
             raise TwinmacError(f"segment {segment} is attached: allocate one to write to it")
         span[:] = raw
 
-    def read(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        return self._span(segment, offset, size_bytes).copy()
+    def view(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
+        memory = self._segments.get(segment, _NOTHING)
+        require_span(segment, memory.size, offset, size_bytes)
+        return memory[offset : offset + size_bytes]
+
+    read = Device.read
 
     def run(self, program: Program, arguments: Sequence[int] = ()) -> None:
         program.require_loadable(self.hardware.hash)
@@ -101,8 +107,3 @@ class Emulator:
         self._machine["segment_base"][segment] = memory.ctypes.data
         self._machine["segment_bytes"][segment] = memory.size
         self._machine["segment_writable"][segment] = memory.flags.writeable
-
-    def _span(self, segment: int, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        memory = self._segments.get(segment, np.empty(0, np.uint8))
-        require_span(segment, memory.size, offset, size_bytes)
-        return memory[offset : offset + size_bytes]

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import time
 import weakref
 from ctypes import c_bool, c_char_p, c_double, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -108,10 +109,16 @@ class Harness:
         self.axi_hz = clocks.axi_mhz * 1e6
         self._noise = np.random.default_rng(conditions.seed) if conditions.ddr_noise else None
         self._memories: dict[int, NDArray[np.uint8]] = {}
-        self._allocations = 0
+        self._allocations, self._simulating_s = 0, 0.0
 
     def read_register(self, offset: int) -> int:
         return self._clocked("read", offset)
+
+    def read_registers(self, offset: int, count: int) -> list[int]:
+        return [self.read_register(offset + 4 * index) for index in range(count)]
+
+    def host_seconds(self) -> float:
+        return time.perf_counter() - self._simulating_s
 
     def write_register(self, offset: int, value: int) -> None:
         self._clocked("write", offset, value)
@@ -163,7 +170,10 @@ class Harness:
         """One of the functions of `cpp/harness.cpp`."""
         if not self._finalizer.alive:
             raise TwinmacError("the simulator is closed: open it again")
-        return self._functions[name](self._handle, *arguments)
+        start_s = time.perf_counter()
+        result = self._functions[name](self._handle, *arguments)
+        self._simulating_s += time.perf_counter() - start_s
+        return result
 
     def _clocked(self, name: str, *arguments: int) -> Any:
         result = self.call(name, *arguments)
@@ -182,8 +192,8 @@ class SimulatedBuffer:
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:
         self._memory[offset : offset + data.size] = data
 
-    def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        return self._memory[offset : offset + size_bytes].copy()
+    def view(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
+        return self._memory[offset : offset + size_bytes]
 
     def free(self) -> None:
         self._harness.unmap(self.address)

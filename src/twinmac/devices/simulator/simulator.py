@@ -1,12 +1,12 @@
 """The simulated device: the driver on the harness, and the trace that only a simulation has."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from twinmac.devices.device import Launch
 from twinmac.devices.driver import WATCHDOG_CYCLES, Driver, check_identity
 from twinmac.devices.simulator.build import simulator_library
 from twinmac.devices.simulator.harness import Conditions, Harness
@@ -38,11 +38,14 @@ class Simulator(Driver):
             hardware, self.harness, "rtl", timeout_s=timeout_s, watchdog_cycles=watchdog_cycles
         )
 
-    def run(
-        self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
-    ) -> Report:
-        self.harness.record(trace)
-        report = super().run(program, arguments)
+    def start(self, launch: Launch) -> None:
+        self._stop()
+        self._launch = launch
+        self.harness.record(launch.trace)
+        super().start(launch)
+
+    def wait(self) -> Report:
+        report, (program, _, trace) = super().wait(), self._launch
         return replace(report, spans=_spans(program, self.harness.events())) if trace else report
 
 

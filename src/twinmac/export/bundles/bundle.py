@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from twinmac.export import OUTPUTS_SCRIPT
 from twinmac.export.verilog import write_design
-from twinmac.spec.config import Clocks
+from twinmac.spec.config import LOGIC_MHZ
 
 _WAIVERS = {
     "DECLFILENAME": "one file holds all the modules of a block",
@@ -72,7 +72,7 @@ def write_bundle(
     summary: str,
     testbench: Testbench,
     clock: str = "clk",
-    clock_mhz: float = Clocks.core_mhz,
+    clock_mhz: float = LOGIC_MHZ,
 ) -> str:
     """The bundle of a component with one clock."""
     write_design(block, top, folder)

@@ -12,7 +12,7 @@ from twinmac.export.bundles.bundle import top_name, write_bundle
 from twinmac.export.bundles.matmul import Matmul
 from twinmac.export.bundles.testbench import Stream, StreamTest, pack, split
 from twinmac.rtl.standalone import NEVER_STALLS, AxiStreamEngine, axi_streams, job_layout
-from twinmac.spec.config import Clocks, GemmConfig, GemvConfig
+from twinmac.spec.config import LOGIC_MHZ, GemmConfig, GemvConfig
 from twinmac.spec.isa import MatmulFlags, Output
 from twinmac.spec.layout import BLOCK, LANES, LINE_BYTES
 
@@ -92,7 +92,7 @@ def write_engine(
     folder: Path,
     name: str = "",
     post_process: bool = False,
-    clock_mhz: float = Clocks.core_mhz,
+    clock_mhz: float = LOGIC_MHZ,
 ) -> str:
     top = top_name("gemm" if isinstance(config, GemmConfig) else "gemv", name)
     summary = ", ".join(f"{key} {value}" for key, value in asdict(config).items())

@@ -6,7 +6,7 @@ neither needs memory for the whole model.
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
@@ -80,9 +80,10 @@ class ConvertedModel:
             self.spans["embed"][0],
             2 * self.graph.graph.hidden_size,
         )
-        self._embedding = lru_cache(_KEPT_EMBEDDINGS)(
+        self.embedding = lru_cache(_KEPT_EMBEDDINGS)(
             lambda token: file.read(start + token * row_bytes, row_bytes).tobytes()
         )
+        """A token's BF16 row."""
 
     @classmethod
     def open(cls, path: str | Path) -> "ConvertedModel":
@@ -108,11 +109,6 @@ class ConvertedModel:
             start -= size
         parts = [self._file.read(*run) for run in runs]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, out=zero_lines(size_bytes))
-
-    def embeddings(self, tokens: Sequence[int]) -> NDArray[np.uint16]:
-        """A BF16 row for each."""
-        rows = np.frombuffer(b"".join(map(self._embedding, map(int, tokens))), np.uint16)
-        return rows.reshape(len(tokens), -1)
 
     @cached_property
     def text(self) -> TextSpec:

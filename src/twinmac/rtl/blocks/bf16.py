@@ -20,6 +20,8 @@ FRACTION_BITS = 7
 MANTISSA_BITS = FRACTION_BITS + 1
 BIAS = 127
 MAX_EXPONENT = BF16_MAX >> FRACTION_BITS
+LEAST = BF16_MAX | 1 << BITS - 1
+"""The most negative finite value."""
 
 _ROUND_LATENCY = 2
 _PRODUCT_LATENCY = Multiplier.latency + 1 + _ROUND_LATENCY
@@ -97,6 +99,20 @@ def _round_product(p: Pipeline, factors: int, bias: int) -> None:
     zeros, mantissa = _shift_out_zeros(sticky, 1, factors, len(sticky))
     p.clock(mantissa=mantissa, zeros=zeros, biased=p.biased - (bias - factors + 1))
     _round(p, p.biased - p.zeros, p.zero)
+
+
+def exceeds(a: Any, b: Any) -> Value:
+    """`a > b`, or either answer if they are equal."""
+    return Mux(sign(a) ^ sign(b), sign(b), (magnitude(a) > magnitude(b)) ^ sign(a))
+
+
+def larger(a: Any, b: Any) -> Value:
+    return Mux(exceeds(a, b), a, b)
+
+
+def signed_if(condition: Any, x: Any) -> Value:
+    """`x`, or else its magnitude."""
+    return Cat(magnitude(x), sign(x) & condition)
 
 
 class Clean(Component):

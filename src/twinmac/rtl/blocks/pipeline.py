@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from amaranth import Module, Mux, Value
+from amaranth import Module, Value
 from amaranth.lib.wiring import Out
 
 from twinmac.rtl.blocks.streams import delay
@@ -80,7 +80,3 @@ def _later(m: Module, value: Any, name: str, clocks: int = 1) -> Any:
     if isinstance(value, WithReset):
         return WithReset(delay(m, value.value, clocks, name=name, reset=True))
     return delay(m, value, clocks, name=name)
-
-
-def larger(a: Any, b: Any) -> Value:
-    return Mux(a > b, a, b)

@@ -12,11 +12,11 @@ from twinmac.rtl.blocks.fifo import lut_memory
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.scaled_sum import EXPONENT, SUM, ScaledSum
 from twinmac.rtl.engine.tile_buffer import SUB_SCALE
-from twinmac.rtl.gemm.array import PACKING, along_bus, column_skew
+from twinmac.rtl.gemm.array import PACKING, along_buses, column_skew
 from twinmac.rtl.gemm.sequencer import PAIRS, step_layout
 from twinmac.rtl.interfaces import Sums
 from twinmac.rtl.primitives.dsp import P_BITS
-from twinmac.spec.config import ROWS_PER_ARRAY, GemmConfig
+from twinmac.spec.config import HALVES, ROWS_PER_ARRAY, GemmConfig
 from twinmac.spec.layout import BLOCK, LANES
 
 WORD_PAIRS = LANES // 2
@@ -101,7 +101,7 @@ class ColumnAccumulator(Component):
 class ResultAccumulator(Component):
     """Sums an array's output over K, and keeps finished sums until they are read.
 
-    `step` and `exponent` come with `p[0]`, and `sub_scales` along a bus like the array's weights.
+    `step` and `exponent` come with `p[0]`, and `sub_scales` along buses like the array's weights.
     A step's sums are all stored `latency` clocks on. `sums` is word `read_word` of the row in
     `read_slot`, `read_latency` clocks on.
     """
@@ -117,7 +117,7 @@ class ResultAccumulator(Component):
                 "p": In(P_BITS).array(config.width),
                 "step": In(step_layout(config)),
                 "exponent": In(EXPONENT),
-                "sub_scales": In(2 * SUB_SCALE.width),
+                "sub_scales": In(2 * SUB_SCALE.width).array(HALVES),
                 "read_slot": In(range(ROWS_PER_ARRAY)),
                 "read_word": In(range(ROW_WORDS)),
                 "sums": Out(Sums),
@@ -135,7 +135,7 @@ class ResultAccumulator(Component):
         stripe = self.read_word[exact_log2(words) :]
 
         columns = []
-        for index, bus in enumerate(along_bus(m, self.sub_scales, config.width)):
+        for index, bus in enumerate(along_buses(m, self.sub_scales, config.width)):
             m.submodules[f"column_{index}"] = column = ColumnAccumulator(config)
             columns.append(column)
             skew = column_skew(index)

@@ -1,12 +1,14 @@
 """The weight-stationary systolic array.
 
-Activations enter at the left, skewed by row, and move one PE to the right each clock. Sums fall
-down each column's P cascade. New weights come one column a clock along the row buses, under the
-same skew, and a diagonal wavefront loads each PE just as the first new activation reaches it. So
-one set of weights follows another without a gap.
+It has two halves: the even columns and the odd ones. Activations enter between them, skewed by
+row, and move one PE outward each clock. Sums fall down each column's P cascade. Each half has its
+own row buses, along which new weights come one column a clock under the same skew. A diagonal
+wavefront loads each PE just as the first new activation reaches it, so one set of weights follows
+another without a gap.
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from amaranth import Cat, Module, Signal
@@ -19,7 +21,7 @@ from twinmac.rtl.blocks.pipeline import Pipeline
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.tile_buffer import ACTIVATION, WEIGHT_BITS
 from twinmac.rtl.primitives.dsp import ADD_LATENCY, P_BITS
-from twinmac.spec.config import GemmConfig
+from twinmac.spec.config import HALVES, GemmConfig
 
 PACKING = Packing(WEIGHT_BITS, ACTIVATION.width)
 
@@ -28,8 +30,9 @@ BUS_COLUMNS = 8
 
 
 def column_skew(column: int) -> int:
-    """Clocks by which a column follows the first."""
-    return column + column // BUS_COLUMNS
+    """Clocks by which a column follows the first two."""
+    place = column // HALVES
+    return place + place // BUS_COLUMNS
 
 
 def row_skew(row: int, cascade: int) -> int:
@@ -37,11 +40,16 @@ def row_skew(row: int, cascade: int) -> int:
     return row + row // cascade * (ADD_LATENCY - 1)
 
 
-def along_bus(m: Module, value: Any, columns: int) -> list[Any]:
-    """`value` as each column sees it."""
-    taps = [value]
-    for column in range(1, columns):
-        taps.append(delay(m, taps[-1], column_skew(column) - column_skew(column - 1) - 1))
+def _hop(column: int) -> int:
+    """Clocks from the column before it in its half."""
+    return column_skew(column) - column_skew(column - HALVES)
+
+
+def along_buses(m: Module, values: Sequence[Any], columns: int) -> list[Any]:
+    """A value for each half, as each column sees it."""
+    taps = list(values)
+    for column in range(HALVES, columns):
+        taps.append(delay(m, taps[column - HALVES], _hop(column) - 1))
     return taps
 
 
@@ -93,8 +101,9 @@ class SystolicArray(Component):
     """`height` activations a clock, times `width` columns of weight pairs.
 
     `load` comes with the first activations that are to meet new weights. Column `c`'s weights,
-    as `Packing.store` gives them, come `weight_lag + c` clocks after it. Its packed pair of sums
-    is in `p[c]` `latency + column_skew(c)` clocks after the activations. Nothing stalls.
+    as `Packing.store` gives them, come on `weights[c % 2]` `weight_lag + c // 2` clocks after it.
+    Its packed pair of sums is in `p[c]` `latency + column_skew(c)` clocks after the activations.
+    Nothing stalls.
     """
 
     def __init__(self, config: GemmConfig, weight_lag: int = 0) -> None:
@@ -108,7 +117,7 @@ class SystolicArray(Component):
             {
                 "activations": In(ACTIVATION).array(config.height),
                 "load": In(1),
-                "weights": In(2 * WEIGHT_BITS).array(config.height),
+                "weights": In(2 * WEIGHT_BITS).array(HALVES, config.height),
                 "p": Out(P_BITS).array(config.width),
             }
         )
@@ -119,8 +128,8 @@ class SystolicArray(Component):
         skews = [self._entry + row_skew(row, config.cascade) for row in range(config.height)]
         activations = [delay(m, a, skew) for a, skew in zip(self.activations, skews, strict=True)]
         buses = [
-            along_bus(m, delay(m, pair, skew - self.weight_lag), config.width)
-            for pair, skew in zip(self.weights, skews, strict=True)
+            along_buses(m, [delay(m, pair, skew - self.weight_lag) for pair in pairs], config.width)
+            for *pairs, skew in zip(*self.weights, skews, strict=True)
         ]
         load = delay(m, self.load, self._entry)
         tree = Pipeline(m)
@@ -131,16 +140,21 @@ class SystolicArray(Component):
             ].as_signed()
         )
         tree.wait(self._entry + ProcessingElement.addend_delay - tree.clocks)
-        correction = tree.correction
 
-        for index, p in enumerate(self.p):
-            m.submodules[f"column_{index}"] = column = Column(config)
-            for row, activation in enumerate(activations):
-                m.d.comb += column.activations[row].eq(activation)
-                m.d.comb += column.weights[row].eq(buses[row][index])
-            m.d.comb += [column.load.eq(load), column.correction.eq(correction), p.eq(column.p)]
-            if index + 1 < config.width:
-                hop = column_skew(index + 1) - column_skew(index)
-                activations = [delay(m, a, hop - 1) for a in column.activations_out]
-                load, correction = delay(m, load, hop), delay(m, correction, hop)
+        for half in range(HALVES):
+            passing, passing_load, correction = activations, load, tree.correction
+            for index in range(half, config.width, HALVES):
+                if index >= HALVES:
+                    passing = [delay(m, a, _hop(index) - 1) for a in passing]
+                    passing_load = delay(m, passing_load, _hop(index))
+                    correction = delay(m, correction, _hop(index))
+                m.submodules[f"column_{index}"] = column = Column(config)
+                m.d.comb += [
+                    Cat(column.activations).eq(Cat(passing)),
+                    Cat(column.weights).eq(Cat(bus[index] for bus in buses)),
+                    column.load.eq(passing_load),
+                    column.correction.eq(correction),
+                    self.p[index].eq(column.p),
+                ]
+                passing = column.activations_out
         return m

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from amaranth import Array, Cat, Module, Mux, Signal
-from amaranth.lib import wiring
+from amaranth import Array, Cat, Module, Signal
+from amaranth.lib import data, wiring
 
-from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.result_queue import ResultQueue
@@ -13,7 +12,6 @@ from twinmac.rtl.engine.tile_buffer import (
     ACTIVATION,
     CHANNEL_BITS,
     LINE_CHANNELS,
-    SUB_SCALE,
     WEIGHT_BITS,
     TileBuffer,
 )
@@ -29,8 +27,8 @@ _FETCH_LATENCY = TileBuffer.latency + 1
 class GemmCore(Component):
     """Computes whole matmuls on `arrays` systolic arrays; `engine_signature` gives the ports.
 
-    Passes follow one another every `max(rows / arrays, width)` clocks. A finished row leaves in
-    four clocks. Up to `max_rows` of them wait for `sums`; only when those places are full does a
+    Passes follow one another every `max(rows / arrays, width / 2)` clocks. A finished row leaves
+    in four clocks. Up to `max_rows` of them wait for `sums`; only when those places are full does a
     block's last pass stall.
     """
 
@@ -39,26 +37,18 @@ class GemmCore(Component):
         super().__init__(engine_signature(config.max_rows, config.arrays))
 
     def _dispatch(self, m: Module, tiles: TileBuffer, fetch: Any) -> tuple[list[Any], Any]:
-        """One column's weights, by row, and its sub-scales, `_FETCH_LATENCY` after `fetch`."""
-        m.d.comb += [tiles.read_place.eq(fetch.place), tiles.read_line.eq(fetch.pair[1:])]
-        fetched = delay(m, fetch, tiles.latency)
-        half_next = delay(m, fetch.pair[0], tiles.latency - 1)
-        channels = [tiles.weights.word_select(c, CHANNEL_BITS) for c in range(LINE_CHANNELS)]
-        even, odd = (Mux(local_copy(m, half_next), channels[2 + c], channels[c]) for c in range(2))
-        part_bits = self.config.height * WEIGHT_BITS
-        low, high = Signal(part_bits), Signal(part_bits)
-        m.d.comb += [
-            low.eq(even.word_select(fetched.part, part_bits)),
-            high.eq(odd.word_select(fetched.part, part_bits)),
+        """For each half, a column's weights and its sub-scales, `_FETCH_LATENCY` after `fetch`."""
+        m.d.comb += [tiles.read_place.eq(fetch.place), tiles.read_line.eq(fetch.line)]
+        part, height = delay(m, fetch.part, tiles.latency), self.config.height
+        channels = [Signal(data.ArrayLayout(WEIGHT_BITS, height)) for _ in range(LINE_CHANNELS)]
+        for index, channel in enumerate(channels):
+            whole = tiles.weights.word_select(index, CHANNEL_BITS)
+            m.d.comb += channel.eq(whole.word_select(part, height * WEIGHT_BITS))
+        columns = [
+            [delay(m, PACKING.store(high[row], low[row]), name="pair") for row in range(height)]
+            for low, high in zip(channels[::2], channels[1::2], strict=True)
         ]
-        stored = [
-            PACKING.store(high.word_select(row, WEIGHT_BITS), low.word_select(row, WEIGHT_BITS))
-            for row in range(self.config.height)
-        ]
-        sub_scales = tiles.sub_scales.word_select(fetched.pair[0], 2 * SUB_SCALE.width)
-        return [delay(m, pair, name="pair") for pair in stored], delay(
-            m, sub_scales, name="sub_scales"
-        )
+        return columns, delay(m, tiles.sub_scales, name="sub_scales")
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -81,7 +71,7 @@ class GemmCore(Component):
             self.working.eq(sequencer.step.valid),
             self.starved.eq(sequencer.starved),
         ]
-        pairs, sub_scales = self._dispatch(m, tiles, sequencer.fetch)
+        columns, sub_scales = self._dispatch(m, tiles, sequencer.fetch)
 
         # The arrays take a step a clock after the sequencer shows it, once its part is picked.
         arrays = [SystolicArray(config, _FETCH_LATENCY - 1) for _ in self.activations]
@@ -99,13 +89,13 @@ class GemmCore(Component):
             m.d.comb += [
                 Cat(array.activations).eq(part),
                 array.load.eq(load),
-                *(port.eq(pair) for port, pair in zip(array.weights, pairs, strict=True)),
+                Cat(array.weights).eq(Cat(columns)),
                 *(port.eq(p) for port, p in zip(accumulator.p, array.p, strict=True)),
                 accumulator.step.eq(step),
                 accumulator.exponent.eq(
                     delay(m, delay(m, word.exponent, name="exponent"), to_foot - 1)
                 ),
-                accumulator.sub_scales.eq(sub_scales),
+                Cat(accumulator.sub_scales).eq(sub_scales),
                 accumulator.read_slot.eq(queue.read.slot),
                 accumulator.read_word.eq(queue.read.index),
             ]

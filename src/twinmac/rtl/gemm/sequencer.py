@@ -15,11 +15,12 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import fire
 from twinmac.rtl.blocks.walker import Walker
 from twinmac.rtl.engine.sequencing import sequencer_ports
+from twinmac.rtl.engine.tile_buffer import WEIGHT_LINES
 from twinmac.spec.config import ROWS_PER_ARRAY, GemmConfig
 from twinmac.spec.layout import BLOCK, GROUP
 
 PAIRS = BLOCK // 2
-TILE_PLACES = 2
+TILE_PLACES = 4
 
 
 def step_layout(config: GemmConfig) -> data.StructLayout:
@@ -42,15 +43,15 @@ def step_layout(config: GemmConfig) -> data.StructLayout:
 def fetch_layout(config: GemmConfig) -> data.StructLayout:
     parts = GROUP // config.height
     return data.StructLayout(
-        {"place": range(TILE_PLACES), "pair": range(PAIRS), "part": range(parts)}
+        {"place": range(TILE_PLACES), "line": range(WEIGHT_LINES), "part": range(parts)}
     )
 
 
 class Sequencer(Component):
-    """Starts a step in each clock that has its activations, and a pass every `width` at most.
+    """Starts a step in each clock that has its activations, and a pass every `load_clocks`.
 
     `take` and `present` are the activation ports' handshake. A clock after each transfer `step`
-    describes it. From a pass's first step on, `fetch` names its pairs of channels, one a clock.
+    describes it. From a pass's first step on, `fetch` names the lines of its weights, one a clock.
     No accumulator is visited twice within `revisit_clocks`.
     """
 
@@ -163,18 +164,19 @@ class Sequencer(Component):
             m.d.sync += self.step.last_array.eq(config.arrays - 1)
 
         # The weights follow a pass's first step, whatever holds up its others.
-        column = self.fetch.pair[: exact_log2(config.width)]
+        lines = config.load_clocks
+        line = self.fetch.line[: exact_log2(lines)]
         releases = Signal(reset_less=True)
         m.d.comb += self.release.eq(fetching & may_fetch & releases)
         with m.If(may_fetch):
             m.d.sync += [
                 fetching.eq(issue & opens),
-                may_fetch.eq(~(issue & opens)),
+                may_fetch.eq(~(issue & opens) | (lines == 1)),
                 releases.eq(now.releases),
                 self.fetch.place.eq(now.place),
-                self.fetch.pair.eq(now.step.stripe * config.width),
+                self.fetch.line.eq(now.step.stripe * lines),
                 self.fetch.part.eq(now.step.part),
             ]
         with m.Else():
-            m.d.sync += [column.eq(column + 1), may_fetch.eq(column == config.width - 2)]
+            m.d.sync += [line.eq(line + 1), may_fetch.eq(line == max(lines - 2, 0))]
         return m

@@ -13,15 +13,16 @@ from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.fifo import Fifo, Level
+from twinmac.rtl.blocks.fifo import Fifo
 from twinmac.rtl.blocks.streams import fire
 from twinmac.rtl.interfaces import LINE_BITS, WORD_BITS
-from twinmac.spec.layout import BURST_BYTES, LINE_BYTES, WORD_BYTES
+from twinmac.spec.layout import BURST_BYTES, LINE_BYTES, WORD_BYTES, WRITE_STRIPE_BYTES
 from twinmac.spec.registers import ADDRESS_BITS
 
 BEAT_BYTES = 16
 BEAT_BITS = 8 * BEAT_BYTES
 OUTSTANDING = 8
+"""For each port."""
 LINE_ADDRESS_BITS = ADDRESS_BITS - exact_log2(LINE_BYTES)
 WORD_ADDRESS_BITS = ADDRESS_BITS - exact_log2(WORD_BYTES)
 
@@ -74,31 +75,26 @@ AxiWrite = wiring.Signature(
         "bid": In(1),
         "bresp": In(2),
         "bvalid": In(1),
-        "bready": Out(1, init=1),
+        "bready": Out(1),
     }
 )
 
 
-def _send_addresses(m: Module, bursts: Any, room: Any, axi: Any, prefix: str) -> None:
-    """Turn bursts of lines or words into an address channel, while there is `room`."""
-    valid, ready, address, length = (
-        getattr(axi, prefix + name) for name in ("valid", "ready", "addr", "len")
-    )
-    unit_bits = ADDRESS_BITS - len(bursts.payload.address)
+def _describe(burst: Any, address: Any, length: Any) -> list[Any]:
+    """Statements that put a burst of lines or words on an address channel."""
+    unit_bits = ADDRESS_BITS - len(burst.address)
     beat_bits = unit_bits - exact_log2(BEAT_BYTES)
-    m.d.comb += bursts.ready.eq(~valid & room)
-    with m.If(fire(bursts)):
-        m.d.sync += [
-            valid.eq(1),
-            address.eq(Cat(Const(0, unit_bits), bursts.payload.address)),
-            length.eq(Cat(Const(-1, beat_bits), bursts.payload.more)),
-        ]
-    with m.Elif(ready):
-        m.d.sync += valid.eq(0)
+    return [
+        address.eq(Cat(Const(0, unit_bits), burst.address)),
+        length.eq(Cat(Const(-1, beat_bits), burst.more)),
+    ]
 
 
 class AxiReader(Component):
-    """Reads bursts of lines, in order. `quiet` is high when none is outstanding."""
+    """Reads bursts of lines, in order, and asks for none during `hold`.
+
+    `quiet` is high when none is outstanding.
+    """
 
     def __init__(self) -> None:
         super().__init__(
@@ -106,6 +102,7 @@ class AxiReader(Component):
                 "bursts": In(stream.Signature(ReadBurst)),
                 "lines": Out(stream.Signature(Line)),
                 "axi": Out(AxiRead),
+                "hold": In(1),
                 "quiet": Out(1),
             }
         )
@@ -114,7 +111,11 @@ class AxiReader(Component):
         m = Module()
         axi, line = self.axi, self.lines
         m.submodules.outstanding = outstanding = Fifo(1, OUTSTANDING)
-        _send_addresses(m, self.bursts, outstanding.i.ready, axi, "ar")
+        m.d.comb += self.bursts.ready.eq(~axi.arvalid & outstanding.i.ready & ~self.hold)
+        with m.If(fire(self.bursts)):
+            m.d.sync += [axi.arvalid.eq(1), *_describe(self.bursts.payload, axi.araddr, axi.arlen)]
+        with m.Elif(axi.arready):
+            m.d.sync += axi.arvalid.eq(0)
         arrives = axi.rvalid & axi.rready
         m.d.comb += [
             outstanding.i.valid.eq(fire(self.bursts)),
@@ -144,52 +145,96 @@ class AxiReader(Component):
 
 
 class AxiWriter(Component):
-    """Writes bursts of words, and gives each burst's answer: 1 for an error.
+    """Writes bursts of words, and gives each burst's answer in order: 1 for an error.
+
+    A burst's address picks its port, so two writes to one place keep their order. The ports share
+    all but their handshakes. `writing` marks those in use: their reads should wait, since every
+    change between reading and writing costs a seek.
 
     Once `running` falls, it finishes the bursts that it has begun with no strobes set.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ports: int) -> None:
         super().__init__(
             {
                 "bursts": In(stream.Signature(WriteBurst)),
                 "words": In(stream.Signature(WriteWord)),
                 "answers": Out(stream.Signature(1)),
-                "axi": Out(AxiWrite),
+                "axi": Out(AxiWrite).array(ports),
+                "writing": Out(ports),
                 "running": In(1),
                 "quiet": Out(1),
             }
         )
 
-    def elaborate(self, platform: Any) -> Module:
-        m = Module()
-        axi = self.axi
-        m.submodules.outstanding = outstanding = Level(OUTSTANDING)
-        m.submodules.lengths = lengths = Fifo(len(self.bursts.payload.more), OUTSTANDING)
-        _send_addresses(m, self.bursts, outstanding.room, axi, "aw")
-        m.d.comb += [
-            outstanding.push.eq(fire(self.bursts)),
-            outstanding.pop.eq(axi.bvalid & axi.bready),
-            lengths.i.valid.eq(fire(self.bursts)),
-            lengths.i.payload.eq(self.bursts.payload.more),
-            self.quiet.eq(~outstanding.any),
-            self.answers.valid.eq(axi.bvalid),
-            self.answers.payload.eq(axi.bresp[1]),
-            axi.bready.eq(self.answers.ready | ~self.running),
-        ]
+    def _pins(self, name: str) -> Any:
+        return Cat(getattr(axi, name) for axi in self.axi)
 
-        beat = Signal(len(lengths.o.payload) + 1)
-        upper, word = beat[0], self.words.payload
-        last = upper & (beat[1:] == lengths.o.payload)
-        with m.If(~axi.wvalid | axi.wready):
-            sends = lengths.o.valid & (self.words.valid | ~self.running)
-            m.d.sync += axi.wvalid.eq(sends)
-            with m.If(sends):
-                m.d.comb += [self.words.ready.eq(upper), lengths.o.ready.eq(last)]
-                m.d.sync += [
-                    beat.eq(Mux(last, 0, beat + 1)),
-                    axi.wdata.eq(Mux(self.running, word.data.word_select(upper, BEAT_BITS), 0)),
-                    axi.wstrb.eq(Mux(self.running, word.strobes.word_select(upper, BEAT_BYTES), 0)),
-                    axi.wlast.eq(last),
-                ]
+    def elaborate(self, platform: Any) -> Module:
+        m, ports, shared = Module(), len(self.axi), self.axi[0]
+        for axi in self.axi[1:]:
+            for name in ("awaddr", "awlen", "wdata", "wstrb", "wlast"):
+                m.d.comb += getattr(axi, name).eq(getattr(shared, name))
+        burst, awvalid, wvalid = self.bursts.payload, self._pins("awvalid"), self._pins("wvalid")
+        number = burst.address[exact_log2(WRITE_STRIPE_BYTES // WORD_BYTES) :][: exact_log2(ports)]
+        port = Cat(number == index for index in range(ports))
+        m.d.sync += self.writing.eq(awvalid | wvalid)
+
+        # An address runs little ahead of its data, since it takes one of its port's places.
+        m.submodules.begun = begun = Fifo(
+            data.StructLayout({"more": len(burst.more), "port": ports}), 2
+        )
+        m.submodules.unanswered = unanswered = Fifo(ports, ports * OUTSTANDING)
+        takes = fire(self.bursts)
+        m.d.sync += self.bursts.ready.eq(
+            self.bursts.valid & ~takes & ~awvalid.any() & begun.i.ready & unanswered.i.ready
+        )
+        m.d.sync += awvalid.eq(Mux(takes, port, awvalid & ~self._pins("awready")))
+        with m.If(takes):
+            m.d.sync += _describe(burst, shared.awaddr, shared.awlen)
+        m.d.comb += [
+            begun.i.valid.eq(takes),
+            begun.i.payload.eq(Cat(burst.more, port)),
+            unanswered.i.valid.eq(takes),
+            unanswered.i.payload.eq(port),
+            self.quiet.eq(~unanswered.o.valid),
+        ]
+        self._send_data(m, begun.o, shared, wvalid)
+        self._take_answers(m, unanswered.o)
         return m
+
+    def _send_data(self, m: Module, begun: Any, shared: Any, wvalid: Any) -> None:
+        """Through a small FIFO, so that no port's `wready` has far to go."""
+        layout = {"data": BEAT_BITS, "strobes": BEAT_BYTES, "last": 1, "port": len(wvalid)}
+        m.submodules.beats = beats = Fifo(data.StructLayout(layout), 4)
+        beat = Signal(len(begun.payload.more) + 1)
+        upper, word, new = beat[0], self.words.payload, beats.i.payload
+        m.d.comb += [
+            beats.i.valid.eq(begun.valid & (self.words.valid | ~self.running)),
+            new.data.eq(Mux(self.running, word.data.word_select(upper, BEAT_BITS), 0)),
+            new.strobes.eq(Mux(self.running, word.strobes.word_select(upper, BEAT_BYTES), 0)),
+            new.last.eq(upper & (beat[1:] == begun.payload.more)),
+            new.port.eq(begun.payload.port),
+        ]
+        with m.If(fire(beats.i)):
+            m.d.comb += [self.words.ready.eq(upper), begun.ready.eq(new.last)]
+            m.d.sync += beat.eq(Mux(new.last, 0, beat + 1))
+
+        m.d.comb += beats.o.ready.eq(~(wvalid & ~self._pins("wready")).any())
+        with m.If(beats.o.ready):
+            m.d.sync += wvalid.eq(Mux(beats.o.valid, beats.o.payload.port, 0))
+        with m.If(fire(beats.o)):
+            m.d.sync += Cat(shared.wdata, shared.wstrb, shared.wlast).eq(beats.o.payload)
+
+    def _take_answers(self, m: Module, unanswered: Any) -> None:
+        """One in three clocks at most: from the port of the oldest burst, once there is room."""
+        bready, answers = self._pins("bready"), self.answers
+        taken = bready & self._pins("bvalid")
+        has_room = answers.ready | ~self.running
+        listens = unanswered.valid & has_room & ~taken.any() & ~answers.valid
+        m.d.sync += [
+            bready.eq(Mux(listens, unanswered.payload, 0)),
+            answers.valid.eq(taken.any()),
+            answers.payload.eq((taken & Cat(axi.bresp[1] for axi in self.axi)).any()),
+        ]
+        m.d.comb += unanswered.ready.eq(answers.valid)

@@ -33,7 +33,7 @@ DdrWrite = wiring.Signature(
 
 
 class DdrPorts(Component):
-    """`ports` readers and one writer. Streams are in `sync`, and the rest in `axi`."""
+    """A reader for each port, and one writer. Streams are in `sync`, and the rest in `axi`."""
 
     def __init__(self, ports: int) -> None:
         super().__init__(
@@ -42,7 +42,7 @@ class DdrPorts(Component):
                 "lines": Out(stream.Signature(Line)).array(ports),
                 "write": In(DdrWrite),
                 "axi_read": Out(AxiRead).array(ports),
-                "axi_write": Out(AxiWrite),
+                "axi_write": Out(AxiWrite).array(ports),
                 "running": In(1),
                 "quiet": Out(1),
             }
@@ -67,9 +67,11 @@ class DdrPorts(Component):
             cross(f"bursts_{port}", bursts, reader.bursts, READ_BURSTS_QUEUED, outward=True)
             cross(f"lines_{port}", lines, reader.lines, 16, outward=False)
 
-        writer = AxiWriter()
+        writer = AxiWriter(len(readers))
         add_with_own_reset(m, "writer", writer, sync="axi")
-        wiring.connect(m, writer.axi, wiring.flipped(self.axi_write))
+        for port, reader in enumerate(readers):
+            wiring.connect(m, writer.axi[port], wiring.flipped(self.axi_write[port]))
+            m.d.comb += reader.hold.eq(writer.writing[port])
         cross("write_bursts", self.write.bursts, writer.bursts, 16, outward=True)
         cross("write_words", self.write.words, writer.words, 32, outward=True)
         cross("write_answers", self.write.answers, writer.answers, 16, outward=False)

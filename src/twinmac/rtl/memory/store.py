@@ -53,7 +53,7 @@ class StoreUnit(Component):
         m.submodules.maker = maker = BurstMaker(WORD_BYTES, _OFFSET_BITS - _WORD_SHIFT)
         m.submodules.bursts = bursts = Fifo(WriteBurst, 16, slack=maker.LATENCY + 1)
         m.submodules.spans = spans = Fifo(_Bytes, 32, slack=2)
-        m.submodules.unanswered = unanswered = Level(64)
+        m.submodules.unanswered = unanswered = Level(128)
         m.d.comb += walker.describe(
             (store.planes, store.rows, words),
             (store.src_reg, (store.src_plane, store.src_pitch, 1)),

@@ -11,7 +11,7 @@ from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.choice import choose
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo, Level
-from twinmac.rtl.blocks.pipeline import Pipeline, WithReset, larger
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import WORD_BITS, Sums, flag, instruction_layout
 from twinmac.rtl.post.requantiser import Requantiser
@@ -94,6 +94,7 @@ class PostProcess(Component):
 
     The pipeline never stalls: a beat enters only when the FIFO before `results` has a place for it.
     With `flags.findemax`, `largest` gives the largest `|y|` of each beat, and cannot be stalled.
+    With `flags.settled` too, it gives the largest `y`.
     """
 
     def __init__(self) -> None:
@@ -201,7 +202,8 @@ class PostProcess(Component):
         valid |= p.valid_bf16
 
         largest = Pipeline(m, valid=WithReset(p.valid_largest))
-        largest.reduce("largest", [bf16.magnitude(value) for value in y], larger)
+        settled = delay(m, flag(self.settings, MatmulFlags.settled), name="settled")
+        largest.reduce("largest", [bf16.signed_if(settled, it) for it in y], bf16.larger)
         m.d.comb += [self.largest.valid.eq(largest.valid), self.largest.payload.eq(largest.largest)]
 
         words[Output.INT8], valid_int8 = self._int8(p, y)

@@ -57,6 +57,7 @@ class PostUnit(Component):
             cache.instruction.eq(op),
             cache.start.eq(start),
             row_maxima.start.eq(start & findemax),
+            row_maxima.settled.eq(flag(op, MatmulFlags.settled)),
             row_maxima.blocks.eq(op.blocks),
             row_maxima.rows.eq(op.rows),
         ]

@@ -8,7 +8,17 @@ from amaranth.lib import data
 from twinmac.rtl.interfaces import flag
 from twinmac.rtl.sfu.lanes import Path
 from twinmac.rtl.sfu.reducer import Reduction
-from twinmac.spec.isa import MAX_COUNT, VECTOR_OPS, Opcode, Operand, Result, Role, VectorFlags
+from twinmac.spec.functions import Function
+from twinmac.spec.isa import (
+    MAX_COUNT,
+    VECTOR_OPS,
+    Opcode,
+    Operand,
+    Result,
+    Role,
+    RowResult,
+    VectorFlags,
+)
 from twinmac.spec.layout import GROUP, LANES, ceil_div
 
 _WORDS = range(ceil_div(MAX_COUNT, LANES) + 1)
@@ -32,21 +42,23 @@ def decode(m: Module, op: Any) -> Any:
     how: Any = Signal(Decoded)
     path, reduction = how.path, how.reduction
     uses_b = Signal()
-    int8 = Signal()
+    int8, finds_max = Signal(), Signal()
     with m.Switch(op.opcode[:_OPCODE_BITS]):
         for opcode, kind in VECTOR_OPS.items():
             with m.Case(opcode % (1 << _OPCODE_BITS)):
                 m.d.comb += [
                     uses_b.eq(kind.role != Role.UNUSED),
                     int8.eq(kind.result == Result.INT8),
+                    finds_max.eq(kind.reduction == RowResult.MAX),
                     how.writes_bf16.eq(kind.result == Result.BF16),
                     path.b_adds.eq(kind.role == Role.ADD),
                     path.b_multiplies.eq(kind.role == Role.MULTIPLY),
+                    path.shifts.eq(opcode == Opcode.CVO_EXP_SCALE),
                     path.squares.eq(opcode == Opcode.CVO_REDUCE_SQUARES),
                     path.function.eq(kind.function),
                     reduction.quantises.eq(opcode == Opcode.CVO_QUANT),
                     reduction.squares.eq(opcode == Opcode.CVO_REDUCE_SQUARES),
-                    reduction.exponentials.eq(opcode == Opcode.CVO_EXP),
+                    reduction.exponentials.eq(kind.function == Function.EXP),
                     reduction.row_result.eq(kind.reduction),
                 ]
 
@@ -63,6 +75,7 @@ def decode(m: Module, op: Any) -> Any:
         path.immediate.eq(op.immediate),
         path.addend.eq(op.addend),
         reduction.int8.eq(int8),
+        reduction.has_floor.eq(finds_max & (op.operand == Operand.ROW)),
         reduction.has_row_result.eq(flag(op, VectorFlags.row_result)),
         reduction.row_factor.eq(op.row_factor),
         how.read_words.eq(read_words),

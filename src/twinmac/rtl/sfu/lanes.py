@@ -24,6 +24,7 @@ Path = data.StructLayout(
         "b_in_l2": 1,
         "b_is_matrix": 1,
         "b_adds": 1,
+        "shifts": 1,
         "b_multiplies": 1,
         "squares": 1,
         "function": Function,
@@ -51,6 +52,7 @@ class _Lane(Component):
                 "live": In(1),
                 **FunctionRomPort,
                 "y": Out(bf16.BITS),
+                "u": Out(bf16.BITS),
             }
         )
 
@@ -80,6 +82,7 @@ class _Lane(Component):
         ]
         p.wait(function.latency, u=function.o)
         p.clock(factor=Mux(self.live, Mux(squares, p.u, Mux(multiplies_b, p.clean_b, self.q)), 0))
+        m.d.comb += self.u.eq(delay(m, Mux(self.live, function.o, 0), name="live_u"))
         p.through(bf16.Multiply(), "y", a=p.u, b=p.factor)
         p.finish(self.latency, (self.y, p.y))
         return m
@@ -88,21 +91,25 @@ class _Lane(Component):
 class Lanes(Component):
     """`y = rn(f(rn(a + p)) · q)` for a word a clock, and 0 in each lane that is not live.
 
-    `live` comes `live_latency` after its word. `reference` leaves with `y`: the exponent of a `b`
-    that is no matrix. `path` is held from a clock before the first word.
+    `live` comes `live_latency` after its word. `u`, the function's value, leaves `u_lead` before
+    `y`. With `y` leaves `reference`, a `b` that is no matrix. `path` is held from a clock before
+    the first word.
     """
 
     latency = _Lane.latency
     live_latency = _FACTOR_LATENCY
+    u_lead = bf16.Multiply.latency
 
     def __init__(self) -> None:
         super().__init__(
             {
                 "path": In(Path),
                 **dict.fromkeys(("a", "b", "direct"), In(Values)),
+                "shift": In(bf16.BITS),
                 "live": In(LANES),
                 "y": Out(Values),
-                "reference": Out(8),
+                "u": Out(Values),
+                "reference": Out(bf16.BITS),
             }
         )
 
@@ -110,12 +117,13 @@ class Lanes(Component):
         m, path = Module(), self.path
         p = Pipeline(m)
         scalar = Mux(path.b_in_l2, self.b[0], path.immediate)
-        p.clock(scalar=scalar, addend=Mux(path.b_adds, scalar, path.addend))
+        own = Mux(path.shifts, self.shift, path.addend)
+        p.clock(scalar=scalar, addend=Mux(path.b_adds, scalar, own))
         p.beside(bf16.Clean(), "clean_addend", i=p.addend)
         p.through(bf16.Clean(), "clean_scalar", i=p.scalar)
         addend = p.clean_addend
         p.wait(_FACTOR_LATENCY - 1 - p.clocks)
-        p.put(reference=bf16.exponent(p.clean_scalar))
+        p.put(reference=p.clean_scalar)
         p.clock(factor=Mux(path.b_multiplies, p.clean_scalar, BF16_ONE))
 
         roms = [function_rom() for _ in range(LANES // 2)]
@@ -137,6 +145,7 @@ class Lanes(Component):
                 rom.address[index % 2].eq(lane.rom_address),
                 lane.rom_word.eq(rom.data[index % 2]),
                 self.y[index].eq(lane.y),
+                self.u[index].eq(lane.u),
             ]
         p.wait(self.latency - p.clocks)
         m.d.comb += self.reference.eq(p.reference)

@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from amaranth import Cat, Const, Module, Mux, Signal, Value, signed
+from amaranth import Cat, Module, Mux, Signal, Value, signed
 from amaranth.lib import data
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks import bf16
+from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.pipeline import Pipeline, WithReset, larger
+from twinmac.rtl.blocks.fifo import lut_memory
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.blocks.rounding import clamp, round_half_even
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.interfaces import WORD_BITS
-from twinmac.rtl.sfu.lanes import Values
-from twinmac.spec.isa import RowResult
+from twinmac.rtl.sfu.lanes import Lanes, Values
+from twinmac.spec.isa import SUMS, RowResult
 from twinmac.spec.layout import LANES
 from twinmac.spec.numbers import (
     ACTIVATION_LIMIT,
     ALIGN_FRACTION_BITS,
-    BF16_MAX,
     KV_LIMIT,
     MAX_GROUP_EXPONENT,
     SUM_BITS,
@@ -31,6 +32,7 @@ Reduction = data.StructLayout(
         "quantises": 1,
         "squares": 1,
         "exponentials": 1,
+        "has_floor": 1,
         "has_row_result": 1,
         "row_result": RowResult,
         "row_factor": bf16.BITS,
@@ -43,23 +45,14 @@ _INTEGER_EXPONENT = bf16.BIAS + ALIGN_FRACTION_BITS - _INT8_FRACTION_BITS
 """The reference under which an INT8 is the value itself."""
 _TOKEN_SCALE_SHIFT = _INTEGER_EXPONENT - bf16.BIAS + MAX_GROUP_EXPONENT
 
-_MAXIMUM_LATENCY = 1 + exact_log2(LANES) + 1
+_MAXIMUM_LATENCY = 1 + exact_log2(LANES) + 2
 _REFERENCE_LATENCY = _MAXIMUM_LATENCY + 1
 
 
-def _ordered(x: Any) -> Value:
-    """A BF16 as an unsigned number of the same order."""
-    return Cat(bf16.magnitude(x) ^ bf16.sign(x).replicate(bf16.BITS - 1), ~bf16.sign(x))
-
-
-def _unordered(key: Any) -> Value:
-    return Cat(Mux(key[-1], key[:-1], ~key[:-1]), ~key[-1])
-
-
 class _Lane(Component):
-    """Gives `y` as a key for the maximum; later aligns it, and rounds that to INT8.
+    """Gives `y` as a key for the maximum. Later it aligns `waited`, and rounds that to INT8.
 
-    `y` waits in a register that `takes` loads, `_REFERENCE_LATENCY` on, until `e` is known.
+    `waited` stays in a register that `takes` loads, `_REFERENCE_LATENCY` on, until `e` is known.
     """
 
     byte_latency = 2
@@ -70,6 +63,7 @@ class _Lane(Component):
             {
                 **dict.fromkeys(("by_value", "quantises", "live", "takes"), In(1)),
                 "y": In(bf16.BITS),
+                "waited": In(bf16.BITS),
                 "e": In(8),
                 "key": Out(bf16.BITS),
                 "aligned": Out(self._align.o.shape()),
@@ -82,15 +76,12 @@ class _Lane(Component):
         by_value = delay(m, self.by_value, name="by_value")
         quantises = delay(m, self.quantises, name="quantises")
         low, high = (Mux(quantises, s * ACTIVATION_LIMIT, s * KV_LIMIT) for s in (-1, 1))
-        p = Pipeline(m, y=self.y)
-        least = _ordered(Const(BF16_MAX | 1 << bf16.BITS - 1, bf16.BITS))
-        p.clock(key=Mux(by_value, Mux(self.live, _ordered(p.y), least), bf16.magnitude(p.y)))
-        m.d.comb += self.key.eq(p.key)
+        key = Mux(by_value & ~self.live, bf16.LEAST, bf16.signed_if(by_value, self.y))
+        m.d.comb += self.key.eq(delay(m, key, name="ranked"))
 
-        p.wait(_REFERENCE_LATENCY - p.clocks)
         held = Signal(bf16.BITS, reset_less=True)
         with m.If(delay(m, self.takes, name="takes")):
-            m.d.sync += held.eq(p.y)
+            m.d.sync += held.eq(self.waited)
 
         p = Pipeline(m)
         p.through(self._align, "aligned", x=held, e=self.e)
@@ -105,7 +96,7 @@ class Reducer(Component):
     """Takes a word of `y` a clock, and gives INT8 words and row results. It cannot be stalled.
 
     A clock without a word must follow each row that has a row result. `int8_next` is high a clock
-    before each `int8` word. `reduction` is held from two clocks before the first word.
+    before each `int8` word. `reduction` is held from ten clocks before the first word.
     """
 
     def __init__(self) -> None:
@@ -115,32 +106,53 @@ class Reducer(Component):
                 "valid": In(1),
                 "ends_row": In(1),
                 "y": In(Values),
+                "u": In(Values),
                 "live": In(LANES),
-                "reference": In(8),
+                "reference": In(bf16.BITS),
                 "int8_next": Out(1),
                 "int8": Out(WORD_BITS),
                 "group_exponent": Out(range(MAX_GROUP_EXPONENT + 1)),
                 "row_valid": Out(1),
-                "row": Out(bf16.BITS),
+                "row": Out(2 * bf16.BITS),
             }
         )
+
+    def _wait(self, m: Module) -> Any:
+        """What is to be aligned, `_REFERENCE_LATENCY` after `y`: that, or its `u`.
+
+        A ring of LUT memory gives either delay, in fewer LUTs than one line of shift registers.
+        """
+        sums_u = self.reduction.row_result == RowResult.PEAK_AND_SUM
+        write, read = lut_memory(m, Values, 32)
+        clocks = Mux(delay(m, sums_u, name="longer"), Lanes.u_lead, 0) + _REFERENCE_LATENCY - 2
+        entering = Cat(Mux(local_copy(m, sums_u), *it) for it in zip(self.u, self.y, strict=True))
+        newest = Signal.like(write.addr)
+        m.d.sync += newest.eq(newest + 1)
+        m.d.comb += [
+            write.addr.eq(newest),
+            write.en.eq(1),
+            write.data.eq(delay(m, entering, name="entered")),
+            read.addr.eq(delay(m, newest - delay(m, clocks - 1, name="lag"), name="oldest")),
+        ]
+        return Values(delay(m, read.data.as_value(), name="waited"))
 
     def _maximum(self, p: Pipeline, lanes: list[_Lane]) -> None:
         """`p.maximum` is the largest key so far of the group, if quantising, or else of the row."""
         m = p.m
-        p.wait(1)
-        p.reduce("word_maximum", [lane.key for lane in lanes], larger)
+        p.clock(floor=Mux(self.reduction.has_floor, self.reference, bf16.LEAST))
+        p.reduce("word_maximum", [lane.key for lane in lanes], bf16.larger)
+        p.clock(word_maximum=bf16.larger(p.word_maximum, p.floor))
         maximum = Signal(bf16.BITS, reset_less=True)
         restarts = Signal(init=1)
         with m.If(p.valid):
             m.d.sync += restarts.eq(Mux(self.reduction.quantises, p.ends_group, p.ends_row))
-            with m.If(restarts | (p.word_maximum > maximum)):
+            with m.If(restarts | bf16.exceeds(p.word_maximum, maximum)):
                 m.d.sync += maximum.eq(p.word_maximum)
         p.wait(1, maximum=maximum)
 
     def _bounds(self, m: Module) -> dict[str, Value]:
         """The least and greatest reference exponent for a word, beside its maximum."""
-        how, p = self.reduction, Pipeline(m, reference=self.reference)
+        how, p = self.reduction, Pipeline(m, reference=bf16.exponent(self.reference))
         p.clock(doubled=p.reference.shift_left(1) - (bf16.BIAS - 1))
         p.clock(doubled=clamp(p.doubled, 0, bf16.MAX_EXPONENT)[:8])
         fixed = Mux(how.exponentials, bf16.BIAS, _INTEGER_EXPONENT)
@@ -189,45 +201,43 @@ class Reducer(Component):
             m.d.sync += [restarts.eq(p.ends_row), total.eq(Mux(restarts, 0, total) + p.word_sum)]
         p.wait(1, total=total)
 
-    def _row_result(self, m: Module, maxima: Pipeline, sums: Pipeline) -> None:
-        """Every row result is `rescale(n, s, row_factor)`."""
+    def _row_result(self, m: Module, maxima: Pipeline, sums: Pipeline, sums_rows: Value) -> None:
+        """Every row result is `rescale(n, s, row_factor)`, but for a peak that goes with a sum."""
         how = self.reduction
         kind, one = how.row_result, 1 << ALIGN_FRACTION_BITS
         n = Signal(signed(SUM_BITS))
         s = Signal(bf16.BITS)
         with m.Switch(kind):
-            with m.Case(RowResult.ABSMAX):
+            with m.Case(RowResult.ABSMAX, RowResult.MAX):
                 m.d.comb += [n.eq(one), s.eq(maxima.maximum)]
-            with m.Case(RowResult.MAX):
-                m.d.comb += [n.eq(one), s.eq(_unordered(maxima.maximum))]
-            with m.Case(RowResult.SUM):
+            with m.Case(*SUMS):
                 m.d.comb += [n.eq(sums.total), bf16.exponent(s).eq(sums.e)]
             with m.Case(RowResult.TOKEN_SCALE):
                 m.d.comb += [n.eq(one >> _TOKEN_SCALE_SHIFT), bf16.exponent(s).eq(maxima.highest)]
-        ends = Mux(kind == RowResult.SUM, sums.valid & sums.ends_row, maxima.ends)
+        ends = Mux(sums_rows, sums.valid & sums.ends_row, maxima.ends)
         m.submodules.row_factor = factor = bf16.Clean()
         m.d.comb += factor.i.eq(how.row_factor)
         p = Pipeline(m)
-        p.clock(valid=WithReset(ends & how.has_row_result), n=n, s=s)
+        p.clock(valid=WithReset(ends & how.has_row_result), n=n, s=s, peak=sums.peak)
         p.through(bf16.Rescale(ALIGN_FRACTION_BITS), "row", n=p.n, s=p.s, t=factor.o)
-        m.d.comb += [self.row_valid.eq(p.valid), self.row.eq(p.row)]
+        both = delay(m, kind == RowResult.PEAK_AND_SUM, name="both")
+        m.d.comb += [self.row_valid.eq(p.valid), self.row.eq(Mux(both, Cat(p.peak, p.row), p.row))]
 
     def elaborate(self, platform: Any) -> Module:
         m, how = Module(), self.reduction
-        lanes = [_Lane() for _ in range(LANES)]
+        lanes, waited = [_Lane() for _ in range(LANES)], self._wait(m)
         for index, lane in enumerate(lanes):
             m.submodules[f"lane_{index}"] = lane
             m.d.comb += [
                 lane.by_value.eq(how.row_result == RowResult.MAX),
                 lane.quantises.eq(how.quantises),
                 lane.y.eq(self.y[index]),
+                lane.waited.eq(waited[index]),
                 lane.live.eq(self.live[index]),
             ]
 
         # A flag enters only the paths that this instruction waits for, so none is left behind.
-        sums_rows = delay(
-            m, how.has_row_result & (how.row_result == RowResult.SUM), name="sums_rows"
-        )
+        sums_rows = delay(m, how.has_row_result & how.row_result.matches(*SUMS), name="sums_rows")
         valid = self.valid & (how.int8 | how.has_row_result)
         second = Signal()
         with m.If(valid & how.int8):
@@ -247,7 +257,7 @@ class Reducer(Component):
         self._int8(
             Pipeline(m, valid=WithReset(p.valid_group), group_exponent=p.group_exponent), lanes
         )
-        sums = Pipeline(m, valid=WithReset(p.valid_sum), ends_row=p.ends_row, e=p.e)
+        sums = Pipeline(m, valid=WithReset(p.valid_sum), ends_row=p.ends_row, e=p.e, peak=p.maximum)
         self._sum(sums, lanes)
-        self._row_result(m, maxima, sums)
+        self._row_result(m, maxima, sums, sums_rows)
         return m

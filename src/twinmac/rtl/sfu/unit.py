@@ -37,6 +37,7 @@ class Sfu(Component):
                 "instruction": In(stream.Signature(instruction_layout(VECTOR))),
                 "a": Out(L2Read),
                 "b": Out(L2Read),
+                "shift": Out(L2Read),
                 "direct": In(stream.Signature(WORD_BITS)),
                 "write": Out(L2Write),
                 "done": Out(1),
@@ -45,8 +46,11 @@ class Sfu(Component):
         self._op: Any = Signal.like(self.instruction.payload, name="op", reset_less=True)
         self._how: Any = Signal(Decoded, name="how", reset_less=True)
         self._start = Signal(name="start")
+        self._shift = Signal(bf16.BITS, name="shift", reset_less=True)
 
-    def _walk(self, m: Module, name: str, wanted: Any, words: Any = None) -> Walker:
+    def _walk(
+        self, m: Module, name: str, wanted: Any, words: Any = None, label: str = ""
+    ) -> Walker:
         """If `wanted`, walks each token and head, and so many `words` of each if they are given.
 
         The address is that of the operand whose fields begin with `name`, if there is one.
@@ -58,7 +62,7 @@ class Sfu(Component):
             strides = [op[f"{name}_pitch"], op[f"{name}_step"], 1][: len(counts)]
             addresses.append((op[f"{name}_reg"], strides))
         walker = Walker([len(count) for count in counts], [WALK_BITS] * len(addresses))
-        m.submodules[f"{name}_walker"] = walker
+        m.submodules[f"{label or name}_walker"] = walker
         m.d.comb += [
             *walker.describe(counts, *addresses),
             walker.job.valid.eq(self._start & wanted),
@@ -70,6 +74,7 @@ class Sfu(Component):
         for port, walker in (
             (self.a, self._walk(m, "src", ~how.path.from_engine, how.read_words)),
             (self.b, self._walk(m, "b", how.path.b_in_l2, how.b_words)),
+            (self.shift, self._walk(m, "row", how.path.shifts, label="shift")),
         ):
             m.d.comb += [
                 port.address.valid.eq(walker.step.valid),
@@ -86,7 +91,14 @@ class Sfu(Component):
         has_a = Mux(path.from_engine, self.direct.valid, self.a.word.valid)
         has_b = self.b.word.valid | ~path.b_in_l2
         pauses = fire(words.step) & ends_row & (how.reduction.has_row_result | words.last.all())
-        will_go = words.step.valid & self.write.room & ~pauses
+        # A row's shift is taken in the pause before it, and stays until the row ends.
+        shift, lacks_shift = self.shift.word, Signal(init=1)
+        m.d.comb += shift.ready.eq(lacks_shift)
+        m.d.sync += lacks_shift.eq(Mux(lacks_shift, ~shift.valid, fire(words.step) & ends_row))
+        with m.If(lacks_shift):
+            m.d.sync += self._shift.eq(shift.payload.data)
+        has_shift = shift.valid | ~lacks_shift | ~path.shifts
+        will_go = words.step.valid & self.write.room & has_shift & ~pauses
         m.d.sync += goes.eq(will_go)
         # `direct.ready` has far to travel, so both of its values are ready beforehand.
         with_b = delay(m, will_go & path.from_engine, name="valid_with_b", reset=True)
@@ -109,7 +121,7 @@ class Sfu(Component):
 
         # Each row leaves a gap, so a row result is gone before the next one comes.
         waiting = Signal()
-        row = Signal(bf16.BITS, reset_less=True)
+        row = Signal.like(reducer.row, reset_less=True)
         word_next = bf16_next | reducer.int8_next
         row_next = waiting & ~word_next
         m.d.sync += waiting.eq(reducer.row_valid | waiting & word_next)
@@ -153,6 +165,7 @@ class Sfu(Component):
             lanes.path.eq(how.path),
             lanes.a.eq(self.a.word.payload.data),
             lanes.b.eq(self.b.word.payload.data),
+            lanes.shift.eq(self._shift),
             lanes.direct.eq(self.direct.payload),
         ]
 
@@ -170,6 +183,7 @@ class Sfu(Component):
             reducer.valid.eq(p.valid),
             reducer.ends_row.eq(p.ends_row),
             reducer.y.eq(lanes.y),
+            reducer.u.eq(lanes.u),
             reducer.live.eq(p.live),
             reducer.reference.eq(lanes.reference),
         ]

@@ -1,6 +1,6 @@
 """`GEMM` and `GEMV`, which give the same bits. A task is one block of one band of rows."""
 
-from numba import float64, int8, int32, int64
+from numba import float32, float64, int8, int32, int64
 
 from twinmac.devices.emulator.kernels import l2, products
 from twinmac.devices.emulator.kernels.lanes import (
@@ -18,10 +18,12 @@ from twinmac.devices.emulator.kernels.lanes import (
 from twinmac.devices.emulator.kernels.numbers import (
     FLOATS,
     INTS,
+    LARGEST,
     WORD,
     clamp,
     from_bits,
     magnitude,
+    ordered,
     peak,
     rescale,
     rn,
@@ -31,7 +33,7 @@ from twinmac.devices.emulator.kernels.numbers import (
 from twinmac.devices.emulator.state import PACKED_KEY, PEAKS, SCRATCH_BYTES, TASK_ROWS
 from twinmac.host.jit import Record, inline, kernel
 from twinmac.spec import numbers
-from twinmac.spec.isa import Output
+from twinmac.spec.isa import OPEN_BLOCKS, Output
 from twinmac.spec.layout import BLOCK, LANES, WORD_BYTES
 
 VECTOR_WORDS = BLOCK // LANES
@@ -48,11 +50,19 @@ def _bands(op: Record) -> int:
     return (op.rows + TASK_ROWS - 1) // TASK_ROWS
 
 
+@inline
+def _least() -> Vector:
+    return ordered(view(full(-LARGEST, FLOATS), int32))
+
+
 @kernel
 def plan(machine: Record, op: Record) -> None:
     if op.findemax:
         for thread in range(machine.threads):
-            clear(machine.scratches + SCRATCH_BYTES * thread + PEAKS, PEAK_BYTES * op.rows)
+            for row in range(op.rows):
+                store(
+                    machine.scratches + SCRATCH_BYTES * thread + PEAKS + PEAK_BYTES * row, _least()
+                )
     op.tasks, rows = op.blocks * _bands(op), op.rows // _bands(op)
     op.task_clocks = op.groups * (FETCH_CLOCKS + ROW_CLOCKS * rows) + POST_PROCESS_CLOCKS * rows
 
@@ -80,7 +90,8 @@ def _post_process(
     machine: Record, op: Record, scratch: int, block: int, first_row: int, rows: int
 ) -> None:
     one, output, pitch = full(1, FLOATS), op.output, op.dest_pitch
-    a_scale, has_bias, findemax = op.a_scale, op.bias, op.findemax
+    a_scale, has_bias, settled = op.a_scale, op.bias, op.settled
+    findemax = op.findemax and not (settled and block >= op.blocks - OPEN_BLOCKS)
     token_scales = l2.address(machine, op.a_scale_reg + first_row)
     block_words = op.block_words
     reg = op.dest_reg + first_row * pitch + block * block_words
@@ -99,7 +110,8 @@ def _post_process(
                 y = rn(y + bias)
             if findemax:
                 peaks = scratch + PEAKS + PEAK_BYTES * (first_row + row)
-                store(peaks, maximum(load(peaks, INTS), magnitude(y)))
+                rank = ordered(view(y, int32)) if settled else magnitude(y)
+                store(peaks, maximum(load(peaks, INTS), rank))
             target = start + WORD_BYTES * row * pitch
             if output == Output.BF16:
                 store(target + 2 * LANES * part, to_bits(y))
@@ -128,10 +140,12 @@ def run(machine: Record, op: Record, scratch: int, first_task: int, end_task: in
 
 @kernel
 def write_e_max(machine: Record, op: Record) -> None:
-    """Join the largest magnitudes that the threads found."""
+    """Join the maxima that the threads found."""
     for row in range(op.rows):
-        magnitudes = full(0, INTS)
+        ranks = _least()
         for thread in range(machine.threads):
             peaks = machine.scratches + SCRATCH_BYTES * thread + PEAKS + PEAK_BYTES * row
-            magnitudes = maximum(magnitudes, load(peaks, INTS))
-        l2.write_row_scalar(machine, op.e_max_reg + row, peak(magnitudes))
+            ranks = maximum(ranks, load(peaks, INTS))
+        l2.write_row_scalar(
+            machine, op.e_max_reg + row, view(ordered(view(peak(ranks), int32)), float32)
+        )

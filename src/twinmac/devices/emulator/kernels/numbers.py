@@ -36,6 +36,12 @@ def magnitude(x: Vector) -> Vector:
 
 
 @inline
+def ordered(bits: Vector) -> Vector:
+    """Between the bits of floats and integers that order as they do, either way."""
+    return bits ^ ((bits >> 31) & MAGNITUDE)
+
+
+@inline
 def clamp(x: Vector, low: Vector, high: Vector) -> Vector:
     return minimum(maximum(x, low), high)
 

@@ -24,13 +24,14 @@ from twinmac.devices.emulator.kernels.numbers import (
     FLOATS,
     INTS,
     LARGEST,
-    MAGNITUDE,
     WORD,
     align,
     clamp,
     from_bits,
     magnitude,
+    ordered,
     peak,
+    power_of_two,
     rescale,
     rn,
     scalar,
@@ -59,16 +60,13 @@ def plan(op: Record) -> None:
 
 
 @inline
-def _ordered(bits: Vector) -> Vector:
-    """Between the bits of floats and integers that order as they do, either way."""
-    return bits ^ ((bits >> 31) & MAGNITUDE)
-
-
-@inline
 def _evaluate(
-    machine: Record, op: Record, token: int, a: int, b_row: int, b: Vector, values: int
-) -> Vector:
-    """Write a row's `y` to `values`. Return lanes whose largest is the row's maximum."""
+    machine: Record, op: Record, token: int, a: int, b_row: int, b: Vector, p: int, values: int
+) -> tuple[Vector, int]:
+    """Write a row's `y` to `values`. Return lanes whose largest is the row's maximum.
+
+    And the sum of its aligned exponentials, if it has any.
+    """
     first, end = 0, op.length
     if op.causal:
         end = min(end, op.visible + token)
@@ -76,10 +74,14 @@ def _evaluate(
     swap, matrix = op.swap_pairs, op.b_is_matrix
     adds, multiplies = op.role == Role.ADD, op.role == Role.MULTIPLY
     squares, signed = op.opcode == Opcode.CVO_REDUCE_SQUARES, op.reduction == RowResult.MAX
-    addend, has_addend = scalar(op.addend), op.addend != 0
+    addend, has_addend = scalar(p), p != 0
     tabled, table = op.function != Function.IDENTITY, machine.functions + TABLE_BYTES * op.function
-    peaks = _ordered(view(full(-LARGEST, FLOATS), int32)) if signed else full(0, INTS)
+    least = b if op.b_words else full(-LARGEST, FLOATS)
+    peaks = ordered(view(least, int32)) if signed else full(0, INTS)
+    sums, is_exp = full(0, WIDE), op.function == Function.EXP
     for word in range(op.read_words):
+        index = lane_numbers(INTS) + LANES * word
+        live = (index >= first) & (index < end)
         y = from_bits(load(a + WORD_BYTES * word, WORD))
         if swap:
             y = swap_pairs(y)
@@ -89,14 +91,14 @@ def _evaluate(
             y = rn(y + (b if adds else addend))
         if tabled:
             y = view(look_up(table, view(y, int32) >> 16 & 0xFFFF) << 16, float32)
+        if is_exp:
+            sums += convert(where(live, align(y, full(127, INTS)), 0), int64)
         if multiplies | squares:
             y = rn(y * (y if squares else b))
-        index = lane_numbers(INTS) + LANES * word
-        live = (index >= first) & (index < end)
         store(values + 4 * LANES * word, where(live, y, 0))
-        rank = _ordered(view(y, int32)) if signed else magnitude(y)
+        rank = ordered(view(y, int32)) if signed else magnitude(y)
         peaks = where(live, maximum(peaks, rank), peaks)
-    return peaks
+    return peaks, total(sums)
 
 
 @inline
@@ -110,7 +112,9 @@ def _write_int8(machine: Record, op: Record, reg: int, values: int, reference: i
         if quantises:
             e = min(max(largest(magnitude(y)) >> 23, lowest), reference)
             exponent = e - lowest
-        rounded = rint(convert(align(y, full(e, GROUP_INTS)), float32) * 2.0**-17)
+        # What `align` would cut off lies too far below a half to change the rounding.
+        halves = full((133 - e) >> 1, GROUP_INTS), full((134 - e) >> 1, GROUP_INTS)
+        rounded = rint(y * power_of_two(halves[0]) * power_of_two(halves[1]))
         word = convert(convert(clamp(rounded, -limit, limit), int32), int8)
         l2.write_word(machine, reg + group, word, exponent)
 
@@ -123,15 +127,15 @@ def _scaled(n: int, exponent: int, e: int, factor: Vector) -> Vector:
 
 
 @inline
-def _row_result(op: Record, values: int, peaks: Vector, e: int) -> Vector:
+def _row_result(op: Record, values: int, peaks: Vector, exp_sum: int, e: int) -> Vector:
     factor = scalar(op.row_factor)
+    if op.function == Function.EXP:
+        return _scaled(exp_sum, -ALIGN_FRACTION_BITS, 127, factor)
     if op.reduction == RowResult.TOKEN_SCALE:
         return _scaled(1, e - 140, e, factor)
     if op.reduction != RowResult.SUM:
-        return rn(view(_ordered(view(peak(peaks), int32)), float32) * factor)
-    if op.opcode == Opcode.CVO_EXP:
-        e = 127
-    elif op.opcode == Opcode.CVO_REDUCE_SQUARES:
+        return rn(view(ordered(view(peak(peaks), int32)), float32) * factor)
+    if op.opcode == Opcode.CVO_REDUCE_SQUARES:
         e = min(max(2 * e - 126, 0), 254)
     sums = full(0, WIDE)
     for word in range(op.read_words):
@@ -142,14 +146,18 @@ def _row_result(op: Record, values: int, peaks: Vector, e: int) -> Vector:
 @kernel
 def run(machine: Record, op: Record, scratch: int, first_task: int, end_task: int) -> None:
     values = scratch + VALUES
-    for task in range(first_task, end_task):
-        token, head = task // op.heads, task % op.heads
+    token, head = first_task // op.heads, first_task % op.heads - 1
+    for _ in range(first_task, end_task):
+        token, head = (token, head + 1) if head + 1 < op.heads else (token + 1, 0)
         a = l2.address(machine, op.src_reg + token * op.src_pitch + head * op.src_step)
         b_row = l2.address(machine, op.b_reg + token * op.b_pitch + head * op.b_step)
         pattern = load(b_row, uint16) if op.b_words else op.immediate
         reference = min(pattern >> 7 & 255, 254)
         a = machine.fifo if op.from_engine else a
-        peaks = _evaluate(machine, op, token, a, b_row, scalar(pattern), values)
+        row_reg = op.row_reg + token * op.row_pitch + head * op.row_step
+        has_both = op.reduction == RowResult.PEAK_AND_SUM
+        p = load(l2.address(machine, row_reg), uint16) if has_both else op.addend
+        peaks, exp_sum = _evaluate(machine, op, token, a, b_row, scalar(pattern), p, values)
 
         reg = op.dest_reg + token * op.dest_pitch + head * op.dest_step
         if op.result == Result.BF16:
@@ -159,5 +167,7 @@ def run(machine: Record, op: Record, scratch: int, first_task: int, end_task: in
         elif op.result == Result.INT8:
             _write_int8(machine, op, reg, values, reference)
         if op.row_result:
-            reg = op.row_reg + token * op.row_pitch + head * op.row_step
-            l2.write_row_scalar(machine, reg, _row_result(op, values, peaks, reference))
+            result = _row_result(op, values, peaks, exp_sum, reference)
+            l2.write_row_scalar(machine, row_reg, peak(peaks) if has_both else result)
+            if has_both:
+                store(l2.address(machine, row_reg) + 2, uint16(largest(view(result, int32)) >> 16))
