@@ -1,4 +1,4 @@
-"""The cycle model beside the RTL, on two layers at the widths of the 1B and 3B models.
+"""The cycle model beside the RTL, on two layers of some models.
 
 python benchmarks/cycle_model.py
 """
@@ -12,6 +12,7 @@ from twinmac.devices.simulator import Simulator
 from twinmac.runtime.source import compile_shape
 
 PASSES = {
+    "SmolLM2-135M": [(128, 900), (128, 1900)],
     "Llama 3.2 1B": [(1, 200), (16, 200), (32, 200), (48, 1500)],
     "Llama 3.2 3B": [(1, 600), (16, 200)],
 }

@@ -178,7 +178,7 @@ PICTURES: dict[str, Callable[[], str]] = {
     "packing": packing,
     "dual-mac": dual_mac,
     "scaler": scaler,
-    "gemm": lambda: engine(GemmConfig(), Matmul.random(0, rows=24, blocks=1, groups=4)),
+    "gemm": lambda: engine(GemmConfig(), Matmul.random(0, rows=12, blocks=1, groups=4)),
     "gemv": lambda: engine(GemvConfig(), Matmul.random(0, rows=1, blocks=2, groups=5)),
 }
 

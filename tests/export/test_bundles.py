@@ -45,7 +45,7 @@ def test_a_bundle_passes_its_testbench_without_x_and_verilators_lint(tmp_path, a
     assert all(name.startswith(top) for name in re.findall(r"^module (\S+?)\(", design, re.M))
     assert all(re.search(r"\*/  // \w", line) for line in re.findall(r".*lint_off.*", design))
     clocks = re.findall(r"-period (\S+) \[get_ports (\w+)\]", (folder / f"{top}.xdc").read_text())
-    assert clocks[0][0] == "2.500"
+    assert clocks[0][0] == ("3.333" if top == "mine_npu" else "2.500")
     assert all(f"  input {port};" in design for _, port in clocks)
 
 

@@ -9,6 +9,7 @@ import pytest
 from scipy.special import log_softmax, rel_entr
 
 import twinmac
+from twinmac.devices.simulator import simulator
 from twinmac.measure.bench import measure_phases
 from twinmac.measure.evaluate import evaluate
 from twinmac.perf.timeline import write_trace
@@ -158,5 +159,8 @@ def test_the_hosts_time_is_that_between_passes_and_no_other(converted, backend, 
         if backend == "rtl":
             simulated = runner.device.harness._functions
             simulated["write"] = slow(simulated["write"], 100)
+            monkeypatch.setattr(simulator, "_spans", slow(simulator._spans, 100))
         answer = model.generate([5, 6, 7], 4, speculation=False).finish()
+        _, decode = measure_phases(model, 3, 2, decode_only=True)
     assert (answer.prefill.host_seconds, answer.decode.host_seconds) == (0, 3)
+    assert decode.host_seconds == 1

@@ -37,7 +37,10 @@ class ModelledDevice(Emulator):
         self._interrupted_s = time.perf_counter()
         return report
 
-    run = Device.run  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
+    def run(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, program: Program, arguments: Sequence[int] = (), *, trace: bool = False
+    ) -> Report:
+        return Device.run(self, program, arguments, trace=trace)
 
 
 def require_backend(backend: str, choices: tuple[str, ...]) -> None:

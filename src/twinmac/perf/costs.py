@@ -116,7 +116,7 @@ def matrix_latency(op: Record, rates: Record) -> float:
 
 @checked
 def vector_latency(op: Record) -> int:
-    return _VECTOR_LATENCY[op.opcode, op.flags & _ROW_RESULT]
+    return int(_VECTOR_LATENCY[op.opcode, op.flags & _ROW_RESULT])
 
 
 @checked

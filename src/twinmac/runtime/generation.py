@@ -42,6 +42,8 @@ class Generation:
         self._most_tokens = min(max_tokens, session.context - len(prompt_ids))
         self._under_way: list[int] = []
         """The last token, and any guesses after it."""
+        self._follows = False
+        """Whether their pass was started straight after another."""
         self._stop_ids = text.stop_ids
         self._guesser = checking_cost and Guesser(prompt_ids, session.context, checking_cost)
         self._stream = text.stream(prompt_ids)
@@ -80,10 +82,9 @@ class Generation:
         is_decoding = bool(self.token_ids)
         usage = self.decode if is_decoding else self.prefill
         with usage.stopwatch():
-            follows = True
             if session.under_way is not self._under_way:  # Not yet, or another answer came between.
-                follows = self._catch_up(usage)
-            guesses = self._under_way[1:]
+                self._catch_up(usage)
+            guesses, follows = self._under_way[1:], self._follows
             plan = self._prepare(length) if self._room() > 1 else None
 
             outcome = session.finish()
@@ -98,18 +99,17 @@ class Generation:
                 if position != length or len(tokens) != self._expected_rows:
                     plan = session.prepare(position, len(tokens), self.decode)
                 session.start(plan, position, tokens)
-                self._under_way = tokens
+                self._under_way, self._follows = tokens, True
             outcome.add_to(usage, follows)
 
-    def _catch_up(self, usage: Usage) -> bool:
+    def _catch_up(self, usage: Usage) -> None:
         session, text = self._session, self.prompt_ids + self.token_ids
         missing = len(text) - min(session.reusable(text), len(text) - 1)
         if usage is self.prefill:
             usage.tokens = missing
         with progress("Reading the prompt", missing) as advance:
-            follows = session.catch_up(text, usage, advance)
+            self._follows = session.catch_up(text, usage, advance)
         self._under_way = text[-1:]
-        return follows
 
     def _room(self) -> int:
         """How many more tokens the answer may have."""

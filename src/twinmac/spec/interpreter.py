@@ -114,8 +114,8 @@ class Interpreter:
             s, r = signed(op.requant_s, 18), signed(op.requant_r, 21)
             self._put(at["destination"], requantise(y, signed(op.requant_shift, 8), s, r))
         if op.findemax and op.settled:
-            settled = y[..., : -OPEN_BLOCKS * BLOCK]
-            self._put_scalars(at["row results"], settled.max(axis=-1, initial=-value(BF16_MAX)))
+            settled, least = y[..., : -OPEN_BLOCKS * BLOCK], -float(value(BF16_MAX))
+            self._put_scalars(at["row results"], settled.max(axis=-1, initial=least))
         elif op.findemax:
             self._put_scalars(at["row results"], np.abs(y).max(axis=-1))
 

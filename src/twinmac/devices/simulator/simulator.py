@@ -46,7 +46,10 @@ class Simulator(Driver):
 
     def wait(self) -> Report:
         report, (program, _, trace) = super().wait(), self._launch
-        return replace(report, spans=_spans(program, self.harness.events())) if trace else report
+        if trace:
+            report = replace(report, spans=_spans(program, self.harness.events()))
+            self._interrupted_s = self.harness.host_seconds()  # A real host has no trace to read.
+        return report
 
 
 def _spans(program: Program, events: NDArray[np.uint64]) -> tuple[Span, ...]:

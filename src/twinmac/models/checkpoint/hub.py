@@ -42,7 +42,7 @@ def find_config(model: str | Path) -> Path:
         require_config(model, os.listdir(path))
         return path / CONFIG
     if path:
-        if path.suffix != ".json":
+        if path.suffix.lower() != ".json":
             raise TwinmacError(f"{model} is a single file: give the checkpoint's folder")
         return path
     if not _HUB_ID.fullmatch(str(model)):
