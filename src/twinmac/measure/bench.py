@@ -1,5 +1,6 @@
 """Measured rates: prefill and plain decode, speculation apart from them, and one large product."""
 
+import gc
 from contextlib import closing
 from typing import Any
 
@@ -74,6 +75,7 @@ def measure_phases(
     if model.backend != "rtl":  # So that the wall times leave out compiling and paging in.
         _Rehearsal(model, prompt, 1, guesses).finish()
     model.session.cached = []
+    gc.collect()  # Or the traces may set off a full collection while the clock runs.
 
     answer = _Rehearsal(model, prompt, new_tokens, guesses)
     if decode_only:

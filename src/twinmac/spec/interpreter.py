@@ -184,7 +184,7 @@ def _row_results(op: Any, y: Floats, live: Any, b: Floats) -> Floats:
         return np.where(live, np.maximum(y, least), least).max(axis=-1) * c
     if op.reduction == RowResult.TOKEN_SCALE:
         return np.where(reference, 2.0 ** (reference - 140) * c, 0)
-    e = 127 if op.opcode == Opcode.CVO_EXP else reference
+    e = 127 if op.function == Function.EXP else reference
     if op.opcode == Opcode.CVO_REDUCE_SQUARES:
         e = np.clip(2 * reference - 126, 0, 254)
     return _sum(y, e, c)

@@ -65,7 +65,7 @@ def _evaluate(
 ) -> tuple[Vector, int]:
     """Write a row's `y` to `values`. Return lanes whose largest is the row's maximum.
 
-    And the sum of its aligned exponentials, if it has any.
+    For `PEAK_AND_SUM`, also return the sum of its aligned `u`.
     """
     first, end = 0, op.length
     if op.causal:
@@ -78,7 +78,7 @@ def _evaluate(
     tabled, table = op.function != Function.IDENTITY, machine.functions + TABLE_BYTES * op.function
     least = b if op.b_words else full(-LARGEST, FLOATS)
     peaks = ordered(view(least, int32)) if signed else full(0, INTS)
-    sums, is_exp = full(0, WIDE), op.function == Function.EXP
+    sums, sums_u = full(0, WIDE), op.reduction == RowResult.PEAK_AND_SUM
     for word in range(op.read_words):
         index = lane_numbers(INTS) + LANES * word
         live = (index >= first) & (index < end)
@@ -91,7 +91,7 @@ def _evaluate(
             y = rn(y + (b if adds else addend))
         if tabled:
             y = view(look_up(table, view(y, int32) >> 16 & 0xFFFF) << 16, float32)
-        if is_exp:
+        if sums_u:
             sums += convert(where(live, align(y, full(127, INTS)), 0), int64)
         if multiplies | squares:
             y = rn(y * (y if squares else b))
@@ -129,13 +129,15 @@ def _scaled(n: int, exponent: int, e: int, factor: Vector) -> Vector:
 @inline
 def _row_result(op: Record, values: int, peaks: Vector, exp_sum: int, e: int) -> Vector:
     factor = scalar(op.row_factor)
-    if op.function == Function.EXP:
+    if op.reduction == RowResult.PEAK_AND_SUM:
         return _scaled(exp_sum, -ALIGN_FRACTION_BITS, 127, factor)
     if op.reduction == RowResult.TOKEN_SCALE:
         return _scaled(1, e - 140, e, factor)
     if op.reduction != RowResult.SUM:
         return rn(view(ordered(view(peak(peaks), int32)), float32) * factor)
-    if op.opcode == Opcode.CVO_REDUCE_SQUARES:
+    if op.function == Function.EXP:
+        e = 127
+    elif op.opcode == Opcode.CVO_REDUCE_SQUARES:
         e = min(max(2 * e - 126, 0), 254)
     sums = full(0, WIDE)
     for word in range(op.read_words):
