@@ -10,7 +10,6 @@ from twinmac.compiler.memory.ddr import EXCHANGE, STATE
 from twinmac.compiler.model import CompiledModel
 from twinmac.devices.backends import ModelledDevice
 from twinmac.models.rows import text_rows
-from twinmac.perf.usage import Usage
 from twinmac.runtime.runner import DeviceRunner
 from twinmac.spec.table import decode
 
@@ -36,7 +35,7 @@ def check_run(program, arguments, hardware, sizes=None):
 def run_rows(runner, rows, engine=None):
     """The logits of a pass."""
     batches = plan_batches(rows, runner.max_tokens, engine)
-    return np.concatenate([runner.run(each, Usage()) for each in batches])
+    return np.concatenate([runner.run(each).logits.values() for each in batches])
 
 
 class Harness:
@@ -57,7 +56,7 @@ class Harness:
         return program
 
     def run(self, ids, position, engine="gemm", logits="all"):
-        return self.runner.run(Batch(engine, text_rows(ids, position, logits)), Usage())
+        return self.runner.run(Batch(engine, text_rows(ids, position, logits))).logits.values()
 
     def logits(self, ids, sizes=(), engine="gemm"):
         """In batches of `sizes` while they last, and then in the largest that fit."""

@@ -20,7 +20,7 @@ def picks(sampler, logits, positions, bits=np.int32, spoil=lambda row: None):
     row = LogitRows.of(logits[None]).row(0)
     row = (row >> 16).astype(bits) if bits == np.int16 else row
     spoil(row)
-    pick, rows = sampler.picker(len(logits), bits), LogitRows(lambda _: row, 1, len(logits))
+    pick, rows = sampler.picker(len(logits), bits), LogitRows(lambda _: row, None)
     return [pick(rows, 0, position) for position in positions]
 
 

@@ -56,7 +56,7 @@ def disasm(
     compiled = compile_shape(model, hardware, context)
     require_range("tokens", tokens, 1, compiled.context)
     rows = text_rows([0] * tokens, position, logits)
-    program, arguments = compiled.prepare(Batch("gemv" if tokens == 1 else "gemm", rows))
+    program, arguments = compiled.prepare(Batch.of(rows))
     print(f"; {len(program):,} instructions for hardware {compiled.hardware.hash:08x}")
     for segment in compiled.ddr.segments:
         print(f"; segment {segment.number}: {segment.name}, {segment.size_bytes:,} bytes")

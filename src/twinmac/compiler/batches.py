@@ -23,6 +23,15 @@ class Batch(NamedTuple):
     engine: Engine
     rows: Sequence[Row]
 
+    @staticmethod
+    def of(rows: Sequence[Row], engine: Engine | None = None) -> "Batch":
+        """Unless `engine` is given, a row by itself takes GEMV."""
+        return Batch(engine or ("gemv" if len(rows) == 1 else "gemm"), rows)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [row.token for row in self.rows]
+
     @property
     def logits(self) -> Logits:
         first, last = self.rows[0].wants_logits, self.rows[-1].wants_logits
@@ -35,13 +44,13 @@ class Batch(NamedTuple):
 
 def checking_batch(position: int, tokens: int) -> Batch:
     """The shape of a pass of decode: a token and any guesses after it, all with logits."""
-    return Batch("gemv" if tokens == 1 else "gemm", text_rows([0] * tokens, position, "all"))
+    return Batch.of(text_rows([0] * tokens, position, "all"))
 
 
 def plan_batches(
     rows: Sequence[Row], max_rows: Callable[[int], int], engine: Engine | None = None
 ) -> Iterator[Batch]:
-    """`max_rows` can start at a position. Unless `engine` is given, a row by itself takes GEMV."""
+    """`max_rows` says how many rows can start at a position."""
     for stretch in _stretches(rows):
         done = 0
         while left := len(stretch) - done:
@@ -49,7 +58,7 @@ def plan_batches(
             most = 1 if engine == "gemv" else max(max_rows(max(first.position, first.slot)), 1)
             # A short last batch would wait for its weights, so it shares with the one before.
             count = ceil_div(left, 2) if most < left < 1.5 * most else min(most, left)
-            yield Batch(engine or ("gemv" if count == 1 else "gemm"), stretch[done : done + count])
+            yield Batch.of(stretch[done : done + count], engine)
             done += count
 
 

@@ -61,9 +61,8 @@ class LockStep(Runner):
     def finish(self) -> Outcome:
         batch, (expected, tested) = self._batch, self._runners
         before = expected.read_state()
-        expected.run(batch, Usage())
-        tested.start(tested.prepare(batch), [row.token for row in batch.rows])
-        outcome = tested.finish()
+        expected.run(batch)
+        outcome = tested.run(batch)
         difference = _difference(_ddr(expected, batch), _ddr(tested, batch))
         if not difference:
             return outcome
@@ -119,7 +118,7 @@ class _Replay:
         l2_bytes = device.hardware.memory.l2_words * WORD_BYTES
         device.allocate(room.segment, room.offset + l2_bytes)
         runner.write_state(self.before)
-        runner.write_input([row.token for row in self.batch.rows])
+        runner.write_input(self.batch.tokens)
 
         device.run(_copy_l2(Opcode.LOAD, device.hardware, room))
         part = replace(self.program, code=self.program.code[: length * INSTRUCTION_BYTES])

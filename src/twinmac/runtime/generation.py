@@ -104,7 +104,7 @@ class Generation:
 
     def _catch_up(self, usage: Usage) -> None:
         session, text = self._session, self.prompt_ids + self.token_ids
-        missing = len(text) - min(session.reusable(text), len(text) - 1)
+        missing = len(text) - session.first_to_run(text)
         if usage is self.prefill:
             usage.tokens = missing
         with progress("Reading the prompt", missing) as advance:

@@ -111,7 +111,7 @@ def _uniform(seed: int, position: int) -> float:
 @kernel
 def choose(scratch: Any, settings: Any, vocab_size: int, row: Any, position: int) -> int:
     """`row` has the bits of BF16 or float32 values. `scratch` is `[4, vocab_size + 1]`."""
-    top_k, top_p, scale = min(settings[0].top_k, vocab_size), settings[0].top_p, settings[0].scale
+    top_k, top_p, scale = settings[0].top_k, settings[0].top_p, settings[0].scale
     keys, weights = scratch[0], scratch[1]
     maxima, spans = -(-vocab_size // BLOCK) * BLOCK, -(-vocab_size // SPAN)
 

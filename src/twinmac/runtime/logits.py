@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from twinmac.models.blocks.block import Floats
 from twinmac.spec.layout import BLOCK, LANES, SPAN, logit_row_length, round_up
-from twinmac.spec.numbers import from_bf16
 
 
 class LogitRows(NamedTuple):
@@ -16,13 +15,13 @@ class LogitRows(NamedTuple):
 
     row: Callable[[int], NDArray[Any]]
     """The bits of one row as signed integers, laid out as `spec.layout.SPAN` says."""
-    length: int
-    vocab_size: int
+    values: Callable[[], Floats]
+    """All of them, `[rows, vocab_size]`."""
 
     @staticmethod
     def of(values: Floats) -> "LogitRows":
         """Float32 logits from the host."""
-        length, vocab_size = values.shape
+        vocab_size = values.shape[1]
 
         def row(index: int) -> NDArray[np.int32]:
             laid_out = np.zeros(logit_row_length(vocab_size), np.float32)
@@ -31,14 +30,4 @@ class LogitRows(NamedTuple):
             laid_out[round_up(vocab_size, BLOCK) :: LANES][: len(maxima)] = maxima
             return (laid_out + np.float32(0)).view(np.int32)  # The sum has no negative zero.
 
-        return LogitRows(row, length, vocab_size)
-
-    def values(self) -> Floats:
-        """All of them, `[length, vocab_size]`."""
-        values = np.empty((self.length, self.vocab_size), np.float32)
-        for index in range(self.length):
-            bits = self.row(index)[: self.vocab_size]
-            values[index] = (
-                from_bf16(bits.view(np.uint16)) if bits.itemsize == 2 else bits.view("f")
-            )
-        return values
+        return LogitRows(row, lambda: values)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
 from twinmac.perf.usage import Usage
 from twinmac.runtime.logits import LogitRows
+from twinmac.spec.numbers import from_bf16
 from twinmac.spec.program import Program, Report
 
 _FLOAT_BATCH_TOKENS = 256
@@ -60,11 +62,9 @@ class Runner(ABC):
     def finish(self) -> Outcome:
         """The rows are now in their cache. Those that want logits have them."""
 
-    def run(self, batch: Batch, usage: Usage) -> Floats:
-        self.start(self.prepare(batch, usage.trace), [row.token for row in batch.rows])
-        outcome = self.finish()
-        outcome.add_to(usage)
-        return outcome.logits.values()
+    def run(self, batch: Batch) -> Outcome:
+        self.start(self.prepare(batch), batch.tokens)
+        return self.finish()
 
 
 class DeviceRunner(Runner):
@@ -97,7 +97,7 @@ class DeviceRunner(Runner):
 
     def prepare(self, batch: Batch, trace: bool = False) -> tuple[Launch, LogitRows]:
         launch = self.device.prepare(*self.compiled.prepare(batch), trace)
-        return launch, LogitRows(self._logit_row, batch.logit_rows, self.vocab_size)
+        return launch, LogitRows(self._logit_row, partial(self._logit_values, batch))
 
     def start(self, plan: tuple[Launch, LogitRows], tokens: Sequence[int]) -> None:
         self._plan = plan
@@ -120,6 +120,10 @@ class DeviceRunner(Runner):
     def _logit_row(self, index: int) -> NDArray[np.int16]:
         (segment, offset), row_bytes = self._ddr.symbols["logits"], self._ddr.logits_row_bytes
         return self.device.view(segment, offset + index * row_bytes, row_bytes).view(np.int16)
+
+    def _logit_values(self, batch: Batch) -> Floats:
+        rows = self.read_logits(batch).view(np.uint16).reshape(-1, self._ddr.logits_row_bytes // 2)
+        return from_bf16(rows[:, : self.vocab_size])
 
     def read_state(self) -> dict[str, NDArray[np.uint8]]:
         """All that the blocks keep of earlier tokens, by symbol."""
@@ -144,8 +148,8 @@ class FloatRunner(Runner):
 
     def finish(self) -> Outcome:
         batch = self._batch
-        first, tokens = batch.rows[0], [row.token for row in batch.rows]
-        hidden = self._model.forward([tokens], self._caches[first.sequence], first)[0]
+        first = batch.rows[0]
+        hidden = self._model.forward([batch.tokens], self._caches[first.sequence], first)[0]
         logits = np.empty((0, self.vocab_size), np.float32)
         if batch.logit_rows:
             logits = self._model.logits(hidden[-batch.logit_rows :])

@@ -16,7 +16,6 @@ from twinmac.runtime.logits import LogitRows
 from twinmac.spec.layout import logit_row_length
 
 _SETTINGS = np.dtype([("top_k", "i8"), ("top_p", "f8"), ("scale", "f8"), ("seed", "u8")])
-_NO_LIMIT = 2**62
 _choose = Kernel("runtime/kernels.py", "choose", vectorise=True)
 
 Picker = Callable[[LogitRows, int, int], int]
@@ -45,7 +44,7 @@ class Sampler:
 
     def picker(self, vocab_size: int, logit_bits: type) -> Picker:
         """It has memory of its own, so it is for one thread at a time."""
-        top_k = min(self.top_k or _NO_LIMIT, _NO_LIMIT) if self.temperature else 1
+        top_k = min(self.top_k or vocab_size, vocab_size) if self.temperature else 1
         scale = 1 / math.log(2) / max(self.temperature, 1e-200)
         (seed,) = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
         settings = np.array([(top_k, self.top_p, scale, seed)], _SETTINGS)

@@ -31,12 +31,12 @@ class Session:
         """The very list that the pass under way was started with."""
         self.closed = False
 
-    def reusable(self, tokens: list[int]) -> int:
-        """How many of the first tokens are in the cache."""
-        shorter = min(len(tokens), len(self.cached))
-        if tokens[:shorter] == self.cached[:shorter]:
+    def first_to_run(self, text: list[int]) -> int:
+        """The first token that the cache lacks, or else the last, whose logits are wanted."""
+        shorter = min(len(text) - 1, len(self.cached))
+        if text[:shorter] == self.cached[:shorter]:
             return shorter
-        return next(index for index in range(shorter) if tokens[index] != self.cached[index])
+        return next(index for index in range(shorter) if text[index] != self.cached[index])
 
     def prepare(self, position: int, tokens: int, usage: Usage) -> Any:
         """The plan of one pass in which every row gives logits."""
@@ -62,12 +62,11 @@ class Session:
 
         That one gives the logits after the text. Returns whether another came before it.
         """
-        start = min(self.reusable(text), len(text) - 1)
-        number = 0
+        start, number = self.first_to_run(text), 0
         for number, batch in enumerate(self._batches(text, start, "last")):
             plan = self.runner.prepare(batch, usage.trace)
             before = self.finish() if number else None
-            self.start(plan, batch.rows[0].slot, [row.token for row in batch.rows])
+            self.start(plan, batch.rows[0].slot, batch.tokens)
             if before:
                 before.add_to(usage, follows=number > 1)
             advance(len(batch.rows))
@@ -82,8 +81,7 @@ class Session:
     def all_logits(self, text: list[int], engine: Engine) -> Iterator[Floats]:
         """The logits after every token, from an empty cache, a batch at a time."""
         for batch in self._batches(text, 0, "all", engine):
-            tokens = [row.token for row in batch.rows]
-            self.start(self.runner.prepare(batch), batch.rows[0].slot, tokens)
+            self.start(self.runner.prepare(batch), batch.rows[0].slot, batch.tokens)
             yield self.finish().logits.values()
 
     def _batches(
