@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinmac.compiler.assembler import Assembler
-from twinmac.compiler.expression import POSITION, Runs
+from twinmac.compiler.expression import FIRST_ROW, POSITION, Run, Runs
 from twinmac.spec import isa
-from twinmac.spec.instruction import ARGUMENTS
+from twinmac.spec.instruction import PLAIN_ARGUMENTS
 from twinmac.spec.isa import (
     MatmulFlags,
     Opcode,
@@ -29,12 +29,14 @@ from twinmac.spec.isa import (
 from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, ceil_div, round_up
 from twinmac.spec.numbers import BF16_ONE, to_bf16
 from twinmac.spec.program import Program
-from twinmac.spec.weights import INT4, KEYS
+from twinmac.spec.weights import INT4, WEIGHT_FORMATS
 
 MAX_WORDS = 8192
 SCRATCH_BYTES = 32 * 1024
 PROBE_ROWS = isa.BLOCK_WORDS[Output.RAW] // 2
 PROBE_WORDS = PROBE_ROWS * isa.BLOCK_WORDS[Output.RAW]
+MOST_ROUNDS, TERMS = 4, 20
+LISTS_AT = PLAIN_ARGUMENTS + 8 + MOST_ROUNDS * PLAIN_ARGUMENTS
 EDGES = np.array([0, 1, 0x7F, 0x80, 0x81, 0xFF, 0x3F00, 0x3F80, 0x7F7E, 0x7F7F, 0x7F80, 0x7FFF])
 """BF16 magnitudes on either side of each special case."""
 
@@ -95,6 +97,7 @@ class _Generator:
         self.operands = []  # the words of the instruction being made
         self.quantised = []
         self.instructions = []
+        self.lists_at, self.lists = LISTS_AT + self.choose([0, 0, 100, 3000]), []
 
     def between(self, low, high):
         return int(self.rng.integers(low, high + 1))
@@ -185,11 +188,34 @@ class _Generator:
         self.constants += data.tobytes()
         return {"segment": self.constant, "ddr_offset": offset}
 
-    def step(self):
-        opcode, self.operands = self.choose(self.opcodes), []
+    def add_list(self, entries):
+        self.lists.append(entries)
+        return self.lists_at + sum(map(len, self.lists[:-1]))
+
+    def listed(self, count, paired=False):
+        """Perhaps a list for an axis. Gives its fields, and how many indices the axis may take."""
+        if self.chance(0.5):
+            return {}, count
+        entries = ceil_div(count, 1 + paired)
+        limit = entries + self.between(0, 2)
+        order = self.rng.permutation(limit)[:entries].tolist()
+        at = self.add_list(sorted(order) if self.chance(0.4) else order)
+        return {"list_at": at, "list_limit": limit}, limit * (1 + paired)
+
+    def loop(self):
+        """Its body works on what the round before left, and the rounds differ by their lists."""
+        start, others = len(self.instructions), [it for it in self.opcodes if it != Opcode.LOOP]
+        for _ in range(self.between(1, 4)):
+            self.step(others)
+        self.instructions[start:] = [(Opcode.LOOP, self.instructions[start:])]
+
+    def step(self, opcodes=None):
+        opcode, self.operands = self.choose(opcodes or self.opcodes), []
         takers = [each for each in self.opcodes if each in isa.VECTOR_OPS]
         engines = [each for each in self.opcodes if isa.FORMATS[each] is isa.MATMUL]
-        if opcode == Opcode.LOAD:
+        if opcode == Opcode.LOOP:
+            self.loop()
+        elif opcode == Opcode.LOAD:
             self.load()
         elif opcode == Opcode.STORE:
             self.store()
@@ -204,21 +230,25 @@ class _Generator:
                 self.matmul(Opcode.GEMV if opcode == Opcode.GEMM else Opcode.GEMM)
 
     def load(self):
-        rows, lines = self.count(5), self.count(20)
-        ddr_pitch = self.between(0, lines + 3)
-        pitch, _, words = self.strides(rows, 1, 2 * lines)
-        fields = self.ddr_source((rows - 1) * ddr_pitch + lines)
-        fields |= {"rows": rows, "lines": lines, "ddr_pitch_lines": ddr_pitch}
-        fields |= {"dest_reg": self.destination(words, bf16=False), "dest_pitch": pitch}
+        planes, rows, lines = self.count(3), self.count(5), self.count(20)
+        ddr_plane, ddr_pitch = self.between(0, 30), self.choose([lines, self.between(0, lines + 3)])
+        plane, pitch, words = self.strides(planes, rows, 2 * lines)
+        fields, indices = self.listed(rows)
+        fields |= self.ddr_source((planes - 1) * ddr_plane + (indices - 1) * ddr_pitch + lines)
+        fields |= {"more_planes": planes - 1, "rows": rows, "lines": lines}
+        fields |= {"ddr_plane_lines": ddr_plane, "ddr_pitch_lines": ddr_pitch}
+        fields |= {"dest_plane": plane, "dest_pitch": pitch}
+        fields["dest_reg"] = self.destination(words, bf16=False)
         self.instructions.append((Opcode.LOAD, fields))
 
     def store(self):
         scalar, planes, rows = self.chance(0.3), self.count(3), self.count(5)
-        row_bytes, unit = (2, 2) if scalar else (self.count(600), WORD_BYTES)
-        ddr_plane, ddr_pitch, size_bytes = self.strides(planes, rows, row_bytes, unit)
+        row_bytes, unit = (2, 2) if scalar else (self.choose([self.count(600), 32, 64]), WORD_BYTES)
+        fields, indices = self.listed(rows)
+        ddr_plane, ddr_pitch, size_bytes = self.strides(planes, indices, row_bytes, unit)
         plane, pitch, words = self.strides(planes, rows, ceil_div(row_bytes, WORD_BYTES))
         offset = unit * self.between(0, (SCRATCH_BYTES - size_bytes) // unit)
-        fields = {"flags": StoreFlags.scalar * scalar, "segment": self.scratch}
+        fields |= {"flags": StoreFlags.scalar * scalar, "segment": self.scratch}
         fields |= {"planes": planes, "rows": rows, "row_bytes": row_bytes, "ddr_offset": offset}
         fields |= {"ddr_plane_bytes": ddr_plane, "ddr_pitch_bytes": ddr_pitch}
         fields |= {"src_reg": self.source(words), "src_plane": plane, "src_pitch": pitch}
@@ -235,8 +265,10 @@ class _Generator:
         block_words = isa.BLOCK_WORDS[output]
         blocks = self.count(min(max(512 // (rows * block_words), 1), 5))
         groups = self.count(min(256 // rows, 12))
-        lines = INT4.lines if weights == WeightCode.INT4 else KEYS.lines
-        block_stride, group_stride, lines = self.strides(blocks, groups, lines)
+        paired = weights == WeightCode.VALUES
+        listed, indices = self.listed(groups if paired else blocks, paired)
+        axes = (blocks, indices) if paired else (indices, groups)
+        block_stride, group_stride, lines = self.strides(*axes, WEIGHT_FORMATS[weights].lines)
         src_pitch, _, src_words = self.strides(rows, 1, groups)
         dest_pitch, _, dest_words = self.strides(rows, 1, blocks * block_words)
         f = MatmulFlags
@@ -246,7 +278,7 @@ class _Generator:
         cores = self.between(1, self.hardware.gemv.cores)
 
         fields = {"flags": flags, "weights": weights, "output": output, **self.ddr_source(lines)}
-        fields |= {"rows": rows, "blocks": blocks, "groups": groups}
+        fields |= {"rows": rows, "blocks": blocks, "groups": groups, **listed}
         fields |= {"block_stride_lines": block_stride, "group_stride_lines": group_stride}
         fields |= {"src_pitch": src_pitch, "dest_pitch": dest_pitch}
         fields |= {"parallel_lane": cores | self.flags(isa.HEAD_PARALLEL), **self.requantiser()}
@@ -280,7 +312,7 @@ class _Generator:
         packs = kind.result == Result.INT8
         read = 2 * ceil_div(length, GROUP) if packs else ceil_div(length, LANES)
         written = read // 2 if packs else read
-        flags = self.flags(f.row_result, f.causal, f.swap_pairs)
+        flags = self.flags(f.row_result, f.causal, f.swap_pairs, f.tree)
         flags |= f.from_engine * bool(engine_values) | f.row_result * (kind.result == Result.NONE)
         flags |= f.row_result * (opcode == Opcode.CVO_EXP_SCALE)
         operand = self.choose([*Operand][: 2 if kind.role == Role.REFERENCE else 3])
@@ -288,6 +320,9 @@ class _Generator:
         fields |= {"length": length, "visible": self.between(0, length + 2)}
         fields |= {"window": self.choose([0, self.count(length + 2)]), "addend": self.scalar(0)}
         fields |= {"immediate": int(self.values(1, 8)[0]), "row_factor": self.scalar(BF16_ONE)}
+        if flags & f.tree:
+            masks = self.rng.integers(0, 2**32, (self.between(1, 3), tokens))
+            fields["list_at"] = self.add_list(np.bitwise_and.reduce(masks).tolist())
 
         def lay_out(name, words, allocate, shared=False):
             pitch, step, extent = self.strides(tokens, heads, words)
@@ -356,19 +391,41 @@ class _Generator:
 
         spare = self.hardware.memory.l2_words - words
         base, position = self.choose([0, spare, self.between(0, spare)]), self.between(1, 1000)
-        factors = self.rng.integers(-(10**6), 10**6, ARGUMENTS - 2).tolist()
+        factors = self.rng.integers(-(10**6), 10**6, TERMS).tolist()
         runs = Runs(start=position, end=position + 1)
         assembler = Assembler(self.hardware, runs, sizes | {self.constant: len(self.constants)})
-        for opcode, fields in [(Opcode.LOAD, load), *self.instructions]:
-            for field in isa.FORMATS[opcode].offsets:
+        frame = self.between(0, 8)
+
+        def emit(opcode, fields, in_loop=False):
+            form = isa.FORMATS[opcode]
+            for field in form.offsets:
                 if field.name.endswith("_reg"):  # An unused one may point anywhere.
                     used = field.name in fields
                     fields[field.name] = (
                         base + fields[field.name] if used else self.between(0, 65535)
                     )
-            for field in isa.FORMATS[opcode].dynamic:
-                if self.chance(0.3):
-                    fields[field.name] += (POSITION - position) * self.choose(factors)
+            for field in form.dynamic:
+                if field.name == "list_at" and in_loop and field.name in fields:
+                    fields[field.name] += FIRST_ROW * (len(entries) // 2)
+                elif self.chance(0.3):
+                    wrapped = (POSITION - position) * self.choose(factors)
+                    fields[field.name] = fields.get(field.name, 0) + wrapped
             assembler.emit(opcode, **fields)
+
+        # Odd rounds take their lists from a second copy, in which the order of each is turned.
+        entries = [it for step in (1, -1) for each in self.lists for it in each[::step]]
+        rounds = Runs(start=position, end=position + 1, batch_rows=2)
+        for opcode, fields in [(Opcode.LOAD, load), *self.instructions]:
+            if opcode != Opcode.LOOP:
+                emit(opcode, fields)
+                continue
+            with assembler.loop(POSITION - position + self.count(MOST_ROUNDS), rounds, frame):
+                for each in fields:
+                    emit(*each, in_loop=True)
         routine = assembler.routine()
-        return Case(routine.program, routine.arguments(position), constants, variables)
+        plain = routine.arguments(position)
+        arguments = plain + [0] * (PLAIN_ARGUMENTS - 1 + frame - len(plain))
+        for number in range(MOST_ROUNDS * bool(routine.rounds.terms)):
+            arguments += routine.rounds.values(Run(1, position, row=number % 2))
+        arguments += [0] * (self.lists_at - 1 - len(arguments)) + entries
+        return Case(routine.program, arguments, constants, variables)

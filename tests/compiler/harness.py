@@ -39,8 +39,8 @@ def run_rows(runner, rows, engine=None):
 
 
 class Harness:
-    def __init__(self, converted, hardware, context, seed=0, sequences=1):
-        self.model = CompiledModel(converted.graph, hardware, context, sequences)
+    def __init__(self, converted, hardware, context, seed=0, pages=None):
+        self.model = CompiledModel(converted.graph, hardware, context, pages)
         self.device = device = ModelledDevice(hardware)
         self.runner = DeviceRunner(converted, self.model, device)
         rng = np.random.default_rng(seed)
@@ -50,9 +50,9 @@ class Harness:
         device.l2[:] = rng.integers(0, 256, device.l2.shape, np.uint8)
         device.exponents[:] = rng.integers(0, 8, device.exponents.shape, np.uint8)
         healthy = device.prepare
-        device.prepare = lambda program, *rest: healthy(self.rewrite(program), *rest)
+        device.prepare = lambda code, args, trace: healthy(self.rewrite(code, args), args, trace)
 
-    def rewrite(self, program):
+    def rewrite(self, program, arguments):
         return program
 
     def run(self, ids, position, engine="gemm", logits="all"):

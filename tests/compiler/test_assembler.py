@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -14,6 +15,7 @@ from twinmac.spec.config import PRESETS
 from twinmac.spec.instruction import Unit
 from twinmac.spec.isa import FORMATS, LOAD, MATMUL, MatmulFlags, Opcode
 from twinmac.spec.program import Label, Program
+from twinmac.spec.table import flatten
 
 KV260, TINY = PRESETS["kv260"], PRESETS["tiny"]
 WAITS = ["wait_matrix", "wait_vector", "wait_store", "stream_after"]
@@ -77,7 +79,7 @@ def test_expressions_that_differ_by_a_constant_share_a_register():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"dest_reg": 65_536}, {"dest_reg": -1}, {"dest_reg": TOKENS}, {"colour": 1}]
+    "fields", [{"dest_reg": 65_536}, {"dest_reg": -1}, {"dest_pitch": TOKENS}, {"colour": 1}]
 )
 def test_a_field_that_cannot_be_encoded_is_named(fields):
     with pytest.raises(TwinmacError, match=rf"instruction 0 \(LOAD\).*{next(iter(fields))}"):
@@ -91,8 +93,9 @@ def test_too_many_arguments_are_refused():
             out.emit(Opcode.LOAD, rows=1, lines=TOKENS * factor)
 
 
-def hurried(program, priority):
+def hurried(program, arguments, priority):
     """The program as it would run if units earlier in `priority` were infinitely faster."""
+    program = flatten(program, arguments)
     records = np.frombuffer(program.code, MATMUL.dtype)
     units = [FORMATS[Opcode(opcode)].unit for opcode in records["opcode"]]
     queues = [[index for index, unit in enumerate(units) if unit == own] for own in Unit]
@@ -119,7 +122,7 @@ def test_random_programs_give_one_result_whichever_unit_runs_ahead(seed):
     case = random_case(TINY, seed, steps=40)
     expected = case.run(Emulator(TINY))
     for priority in permutations(Unit):
-        other = replace(case, program=hurried(case.program, priority))
+        other = replace(case, program=hurried(case.program, case.arguments, priority))
         assert_same(other.run(Emulator(TINY)), expected)
 
 
@@ -135,5 +138,5 @@ def test_models_give_one_result_whichever_unit_runs_ahead(converted, name):
     expected = logits(harness)
     for priority in permutations(Unit):
         harness = Harness(converted(name), KV260, 200)
-        harness.rewrite = lambda program, priority=priority: hurried(program, priority)
+        harness.rewrite = partial(hurried, priority=priority)
         np.testing.assert_array_equal(logits(harness), expected)

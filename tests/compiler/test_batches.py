@@ -14,4 +14,4 @@ def test_a_short_last_batch_shares_with_the_one_before(tokens, sizes):
     assert [batch.rows[0].position for batch in batches] == [
         5 + sum(sizes[:i]) for i in range(len(sizes))
     ]
-    assert [batch.logit_rows for batch in batches] == [0] * (len(sizes) - 1) + [1]
+    assert [batch.logit_rows for batch in batches] == [[]] * (len(sizes) - 1) + [[0]]

@@ -5,7 +5,7 @@ from twinmac.spec.program import Label, Program
 
 def test_fields_flags_registers_and_labels_read_as_text():
     code = [
-        encode(Opcode.GEMM, flags=5, rows=2**32 - 64, argument_1=3, output=Output.RAW),
+        encode(Opcode.GEMM, flags=5, rows=2**16 - 64, argument_1=3, output=Output.RAW),
         encode(Opcode.CVO_ADD, length=0, argument_2=1, immediate=0xBFC0, wait_matrix=1),
         bytes(64),
     ]

@@ -73,7 +73,7 @@ def test_a_model_cut_into_many_segments_gives_the_same_logits(converted, monkeyp
 
 def test_one_routine_decodes_at_every_position_and_one_checks_up_to_15_guesses():
     model = CompiledModel(smollm2_135m(), KV260, 4096)
-    assert model.speculation_tokens == 32
+    assert model.max_tokens(None) == 32
     assert len({model.prepare(batch("gemv", 1, at, "last"))[0] for at in range(0, 4096, 65)}) == 1
     checks = {
         model.prepare(batch("gemm", n, at, "all"))[0] for n in (1, 2, 16) for at in (0, 999, 4080)
@@ -86,7 +86,7 @@ def test_every_batch_up_to_the_largest_has_a_routine(graph):
     """Longer contexts leave room for fewer rows, though not steadily so."""
     model = CompiledModel(graph, KV260, 8192)
     for position in (0, 230, 1000, 2040, 3000, 6000):
-        for tokens in {17, model.speculation_tokens, 33, model.max_tokens(position)}:
+        for tokens in {17, model.max_tokens(None), 33, model.max_tokens(position)}:
             if tokens <= model.max_tokens(position):
                 run = model.prepare(batch("gemm", tokens, position, "last"))
                 check_run(*run, KV260, segment_bytes(model))
@@ -143,7 +143,7 @@ def test_every_batch_that_is_offered_has_a_routine(context):
         (lambda: prepare("gemv", 2, 0, "last"), "1 to 1 tokens, not 2"),
         (lambda: prepare("gemm", 129, 0, "last"), "1 to 128 tokens, not 129"),
         (lambda: prepare("cpu", 1, 0, "last"), "no engine 'cpu'"),
-        (lambda: prepare("gemm", 4, 197, "all"), "at position 197"),
+        (lambda: prepare("gemm", 4, 197, "all"), "at position 200"),
     ],
 )
 def test_what_cannot_work_is_refused(attempt, cause):

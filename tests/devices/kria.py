@@ -74,7 +74,8 @@ class Kria:
         return self.harness.read_register(4 * word)
 
     def __setitem__(self, word, value):
-        self.harness.write_register(4 * word, value)
+        for each, its_value in np.broadcast(word, value):
+            self.harness.write_register(4 * int(each), int(its_value))
 
     def _write(self, descriptor, data):
         handler = self._handlers.get(os.fstat(descriptor).st_ino)

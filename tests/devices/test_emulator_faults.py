@@ -69,7 +69,7 @@ def test_a_field_just_outside_its_limits_is_malformed(outcome, opcode):
 
 
 def test_limits_apply_after_the_argument_is_added(outcome):
-    code = instruction(GEMM, rows=2**32 - 5, argument_1=2)
+    code = instruction(GEMM, rows=2**16 - 5, argument_1=2)
     assert outcome(code, arguments=[0, 6]) is None
     assert outcome(code, arguments=[0, 5]) == (Fault.MALFORMED, 0)
     assert outcome(instruction(GEMM, rows=1, argument_1=2)) is None

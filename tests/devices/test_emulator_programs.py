@@ -1,5 +1,7 @@
 """Random programs on the emulator against the specification."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -75,16 +77,20 @@ def test_threads_that_share_large_instructions_give_the_same_bits():
 
 def test_random_programs_cover_the_instruction_set():
     ops = [op for seed in range(40) for op in instructions(random_case(TINY, seed))]
-    assert {op.opcode for op in ops} == set(Opcode)
+    assert {op.opcode for op in ops} == set(Opcode) - {Opcode.LOOP}
+    assert any(a.instruction > b.instruction for a, b in pairwise(ops) if b.instruction)
     for opcode, form in isa.FORMATS.items():
         ours = [op for op in ops if op.opcode == opcode]
-        assert any(op.argument_1 for op in ours)
+        assert any(op.argument_1 for op in ours) or form is isa.LOOP
         for field in (field for field in form.offsets if field.names):
             seen = {int(op[field.name]) for op in ops if isa.FORMATS[op.opcode] is form}
             if field.name == "flags":
                 assert all({flags & bit for flags in seen} == {0, bit} for bit in field.names)
             else:
                 assert seen == set(field.names)
+    for weights in isa.WeightCode:
+        matmuls = [op for op in ops if op.blocks and op.weights == weights]
+        assert {bool(op.list_limit) for op in matmuls} == {False, True}
     lanes = {op.parallel_lane for op in ops if op.opcode == Opcode.GEMV}
     assert lanes == {mode + cores for mode in (0, isa.HEAD_PARALLEL) for cores in (1, 2, 3, 4)}
 

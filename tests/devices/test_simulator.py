@@ -78,7 +78,7 @@ def test_spans_follow_each_instruction_on_its_own_unit(device):
         ("allocate it first", lambda device: device.read(2, 0, 1)),
         ("outside segment 1", lambda device: device.read(1, -1, 1)),
         ("outside segment 1", lambda device: device.write(1, 4093, np.zeros(1, np.int32))),
-        ("at most 63", lambda device: device.run(program(load()), range(64))),
+        ("the most is 4,095", lambda device: device.run(program(load()), range(4096))),
         ("other hardware .00000007", lambda device: device.run(Program(load(), 7))),
         ("no program has 63 bytes", lambda device: device.run(program(load()[:63]))),
         ("closed", lambda device: (device.close(), device.run(program(load())))),

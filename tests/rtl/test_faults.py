@@ -47,7 +47,7 @@ BAD = {
     "ones": (Fault.MALFORMED, b"\xff" * 64),
     "no rows": (Fault.MALFORMED, load(rows=0)),
     "no such segment": (Fault.MALFORMED, load(segment=16)),
-    "no such argument": (Fault.MALFORMED, load(argument_0=64)),
+    "no such argument": (Fault.MALFORMED, load(argument_0=128)),
     "unaligned load": (Fault.MALFORMED, load(ddr_offset=32)),
     "too many GEMM rows": (Fault.MALFORMED, matmul(Opcode.GEMM, rows=65)),
     "too many GEMV rows": (Fault.MALFORMED, matmul(rows=9)),

@@ -10,6 +10,7 @@ from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.spec.config import PRESETS, Clocks, GemmConfig, GemvConfig, Hardware, MemoryConfig
 from twinmac.spec.interpreter import Interpreter
 from twinmac.spec.isa import VECTOR_OPS, Opcode
+from twinmac.spec.table import decode
 
 TINY = PRESETS["tiny"]
 
@@ -66,5 +67,5 @@ def test_runs_repeat_to_the_cycle():
             case.load(device)
             reports.append(device.run(case.program, case.arguments, trace=True))
     assert reports[0] == reports[1]
-    assert len(reports[0].spans) == len(case.program)
+    assert len(reports[0].spans) == len(decode(case.program, case.arguments))
     assert np.all([0 < s.start_cycle < s.end_cycle < reports[0].cycles for s in reports[0].spans])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from twinmac.spec.functions import TABLED_EXPONENTS, Function, table
-from twinmac.spec.numbers import BF16_MAX, BF16_ONE, from_bf16, to_bf16
+from twinmac.spec.numbers import BF16_MAX, from_bf16, to_bf16
 
 PATTERNS = np.arange(1 << 16)
 X = from_bf16(PATTERNS).astype(np.float64)
@@ -29,6 +29,7 @@ DEFINITIONS = {
     Function.SILU: lambda x: x / (1 + exp(-x)),
     Function.RECIP: lambda x: 1 / x if x else LARGEST,
     Function.RSQRT: lambda x: 1 / abs(x).sqrt() if x else LARGEST,
+    Function.TANH: lambda x: x if abs(x) < 1e-6 else 1 - 2 / (1 + exp(2 * x)),
 }
 
 
@@ -40,14 +41,16 @@ def test_a_table_is_the_rounded_function_on_all_inputs(function):
     np.testing.assert_array_equal(table(function), to_bf16(results))
 
 
-def test_outside_the_tabled_exponents_no_table_is_needed():
-    exponents = PATTERNS >> 7 & 255
-    small, large = exponents < TABLED_EXPONENTS.start, exponents >= TABLED_EXPONENTS.stop
-    assert (table(Function.EXP)[small] == BF16_ONE).all()
-    np.testing.assert_array_equal(table(Function.EXP)[large], BF16_MAX * (X[large] > 0))
-    for function in (Function.GELU, Function.SILU):
-        np.testing.assert_array_equal(table(function)[small], to_bf16(X[small] / 2))
-        np.testing.assert_array_equal(table(function)[large], to_bf16(np.maximum(X[large], 0)))
+@pytest.mark.parametrize("function", TABLED_EXPONENTS, ids=lambda function: function.name)
+def test_outside_the_tabled_exponents_no_table_is_needed(function):
+    small, large = {
+        Function.EXP: (1, from_bf16(BF16_MAX) * (X > 0)),
+        Function.TANH: (X, np.sign(X)),
+    }.get(function, (X / 2, np.maximum(X, 0)))
+    positive, negative = (np.isin(PATTERNS >> 7 & 255, it) for it in TABLED_EXPONENTS[function])
+    outside = ~np.where(PATTERNS >> 15, negative, positive)
+    expected = to_bf16(np.where(np.abs(X) < 1, small, large))
+    np.testing.assert_array_equal(table(function)[outside], expected[outside])
 
 
 @pytest.mark.parametrize(("function", "period"), [(Function.RECIP, 1), (Function.RSQRT, 2)])

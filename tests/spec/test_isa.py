@@ -1,9 +1,9 @@
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 
 from twinmac.spec import isa
-from twinmac.spec.instruction import DYNAMIC_OFFSET_BYTES, INSTRUCTION_BYTES
+from twinmac.spec.instruction import DYNAMIC_BYTES, DYNAMIC_OFFSET_BYTES, INSTRUCTION_BYTES
 from twinmac.spec.isa import Opcode
 
 each_format = pytest.mark.parametrize(
@@ -33,10 +33,11 @@ def test_valid_values_fit_their_fields(form):
 @each_format
 def test_each_dynamic_field_is_the_word_that_its_argument_is_added_to(form):
     places = [(form.offsets[field], field.size_bytes) for field in form.dynamic]
-    assert places == [(DYNAMIC_OFFSET_BYTES + 4 * i, 4) for i in range(len(places))]
+    starts = accumulate(DYNAMIC_BYTES, initial=DYNAMIC_OFFSET_BYTES)
+    assert places == list(zip(starts, DYNAMIC_BYTES, strict=False))[: len(places)]
 
 
 def test_an_instruction_is_little_endian_with_zeros_elsewhere():
     code = isa.encode(Opcode.LOAD, segment=5, wait_vector=0x102, ddr_offset=0x40302C0, dest_reg=7)
-    expected = "03000500 00000201 00000000 00000000 c0020304" + "00" * 12 + "00000700"
+    expected = "03000500 00000201 00000000 c0020304" + "00" * 20 + "0700"
     assert code == bytes.fromhex(expected).ljust(64, b"\0")

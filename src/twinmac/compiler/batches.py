@@ -1,6 +1,7 @@
 """Cutting the rows of a pass into batches, each of which one run of a routine serves."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from twinmac.errors import TwinmacError
@@ -9,6 +10,8 @@ from twinmac.spec.isa import Opcode
 from twinmac.spec.layout import ceil_div
 
 Engine = Literal["gemm", "gemv"]
+ANYWHERE = None
+"""In place of a position: rows of any sequences, at any positions."""
 
 
 def engine_opcode(engine: object) -> Opcode:
@@ -18,7 +21,7 @@ def engine_opcode(engine: object) -> Opcode:
 
 
 class Batch(NamedTuple):
-    """Rows that each follow the one before. All give logits, or the last, or none."""
+    """Rows of any sequences. What each sees is in the cache, or among them."""
 
     engine: Engine
     rows: Sequence[Row]
@@ -33,13 +36,35 @@ class Batch(NamedTuple):
         return [row.token for row in self.rows]
 
     @property
-    def logits(self) -> Logits:
-        first, last = self.rows[0].wants_logits, self.rows[-1].wants_logits
-        return "all" if first else "last" if last else "none"
+    def wanted(self) -> list[int]:
+        """The rows that want logits."""
+        return [index for index, row in enumerate(self.rows) if row.wants_logits]
 
     @property
-    def logit_rows(self) -> int:
-        return {"none": 0, "last": 1, "all": len(self.rows)}[self.logits]
+    def is_plain(self) -> bool:
+        """One stretch of one text."""
+        return all(row.follows(before) for before, row in pairwise(self.rows))
+
+    @property
+    def logits(self) -> Logits:
+        """With `all`, the device gives them from the first row to the last that wants them."""
+        wanted = self.wanted
+        return "none" if not wanted else "last" if 0 < wanted[0] == len(self.rows) - 1 else "all"
+
+    @property
+    def logit_rows(self) -> list[int]:
+        """Where it leaves each wanted row's."""
+        return [0] if self.logits == "last" else self.wanted
+
+    def stretches(self, joined: Callable[[Row, Row], bool], most: int) -> list[range]:
+        """Runs of rows that are each `joined` to the one before, cut evenly to `most` at most."""
+        rows, stretches, start = self.rows, [], 0
+        for end in range(1, len(rows) + 1):
+            if end == len(rows) or not joined(rows[end], rows[end - 1]):
+                size = ceil_div(end - start, ceil_div(end - start, most))
+                stretches += [range(at, min(at + size, end)) for at in range(start, end, size)]
+                start = end
+        return stretches
 
 
 def checking_batch(position: int, tokens: int) -> Batch:
@@ -48,27 +73,18 @@ def checking_batch(position: int, tokens: int) -> Batch:
 
 
 def plan_batches(
-    rows: Sequence[Row], max_rows: Callable[[int], int], engine: Engine | None = None
+    rows: Sequence[Row], max_rows: Callable[[int | None], int], engine: Engine | None = None
 ) -> Iterator[Batch]:
-    """`max_rows` says how many rows can start at a position."""
-    for stretch in _stretches(rows):
-        done = 0
-        while left := len(stretch) - done:
-            first = stretch[done]
-            most = 1 if engine == "gemv" else max(max_rows(max(first.position, first.slot)), 1)
-            # A short last batch would wait for its weights, so it shares with the one before.
-            count = ceil_div(left, 2) if most < left < 1.5 * most else min(most, left)
-            yield Batch.of(stretch[done : done + count], engine)
-            done += count
+    """`max_rows` says how many rows of a plain text can start at a position.
 
-
-def _stretches(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
-    """The longest runs of rows that could be one batch, if there were no limit to its size."""
-    start = 0
-    for index in range(1, len(rows)):
-        before, row = rows[index - 1], rows[index]
-        all_want = rows[start].wants_logits and row.wants_logits
-        if not row.follows(before) or (before.wants_logits and not all_want):
-            yield rows[start:index]
-            start = index
-    yield rows[start:]
+    Other rows get no more than it gives for `ANYWHERE`.
+    """
+    done = 0
+    while left := len(rows) - done:
+        most = 1 if engine == "gemv" else max(max_rows(rows[done].slot), 1)
+        if not Batch.of(rows[done : done + most + 1]).is_plain and engine != "gemv":
+            most = max_rows(ANYWHERE)
+        # A short last batch would wait for its weights, so it shares with the one before.
+        count = ceil_div(left, 2) if most < left < 1.5 * most else min(most, left)
+        yield Batch.of(rows[done : done + count], engine)
+        done += count

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from twinmac.compiler.footprints import DDR_SLOTS, PLACE_NAMES, SLOTS, Footprints, Integers
 from twinmac.errors import TwinmacError
 from twinmac.spec.config import Hardware
-from twinmac.spec.instruction import WAITS, Access, Unit
-from twinmac.spec.isa import FORMATS, MAX_INSTRUCTIONS, SEGMENTS, Opcode
+from twinmac.spec.instruction import NO_UNIT, WAITED_FOR, WAITS, Access, Unit
+from twinmac.spec.isa import FORMATS, SEGMENTS, Opcode
 from twinmac.spec.table import Table, by_format, direct_fifo
 
 _READS, _WRITES = SLOTS[Access.READS_L2], SLOTS[Access.WRITES_L2]
@@ -30,8 +30,6 @@ def _refuse(
 
 def check_instructions(table: Table, hardware: Hardware) -> Footprints:
     """Everything but order and DDR bounds. Returns the footprints, now known to make sense."""
-    if len(table) > MAX_INSTRUCTIONS:
-        raise TwinmacError(f"{len(table):,} instructions: a program holds {MAX_INSTRUCTIONS:,}")
     _check_fields(table, hardware)
     places = Footprints(table)
     for slot in _READS + _WRITES:
@@ -103,7 +101,10 @@ def check_order(table: Table, required: Integers) -> None:
     _refuse(table, takes != sent, "it must take one row of {sent} values", sent=sent)
 
     unit = table["unit"]
-    for field, other, least in zip(WAITS, (*Unit, Unit.STORE), required.T, strict=True):
+    body_ends = (np.flatnonzero(unit == NO_UNIT) + table["body"][unit == NO_UNIT]).tolist()
+    ends_body = np.isin(np.arange(len(table)), body_ends)
+    _refuse(table, (sends > 0) & ends_body, "it feeds the direct FIFO at the end of a loop")
+    for field, other, least in zip(WAITS, WAITED_FOR, required.T, strict=True):
         name, value = field.name, table[field.name].astype(np.int64)
         earlier = np.cumsum(unit == other) - (unit == other)
         if other == Unit.MATRIX:

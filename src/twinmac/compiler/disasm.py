@@ -34,7 +34,9 @@ def describe(program: Program, index: int) -> str:
     for field in (*layout.modes, *layout.dynamic, *layout.static, *WAITS):
         value = int(record[field.name])
         if registers.get(field):
-            signed = value - 2**32 if value >= 2**31 else value
+            # A count or an offset may be a little below 0, and an address far above.
+            span = 256**field.size_bytes
+            signed = value - span if value >= span * 7 // 8 else value
             words.append(f"{field.name}=r{registers[field]}" + (f"{signed:+}" if signed else ""))
         elif value:
             words.append(f"{field.name}={_format(field, value)}")

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from twinmac.errors import TwinmacError
-
 Term: TypeAlias = "str | int | tuple[Callable[[Any, Any], Any], Term, Term]"
 
 
@@ -50,21 +48,21 @@ Value: TypeAlias = int | Expression
 
 
 class Run(NamedTuple):
-    """What varies from one run of a routine to the next: its rows, and the first `Row`'s place."""
+    """What varies from one run of a routine to the next, or from one round of a loop."""
 
     tokens: Any
     position: Any
-    slot: Any
-    visible: Any
-    sequence: Any
+    """Of the first row's slot in its sequence."""
+    pages: Any = 0
+    """The register at which that sequence's page table begins."""
+    row: Any = 0
+    """Of a round: its first, within the batch. It may only move an operand by whole rows."""
+    rounds: Any = 1
+    wanted: Any = 1
+    """How many rows, from the first on, give logits."""
 
-    @staticmethod
-    def at(position: Any, tokens: Any, sequence: Any = 0) -> Run:
-        """The next tokens of a plain text."""
-        return Run(tokens, position, position, position + 1, sequence)
 
-
-TOKENS, POSITION, SLOT, VISIBLE, SEQUENCE = map(Expression, Run._fields)
+TOKENS, POSITION, PAGES, FIRST_ROW, ROUNDS, WANTED = map(Expression, Run._fields)
 
 
 def _term(value: Value) -> Term:
@@ -105,49 +103,43 @@ def evaluate(terms: Sequence[Term], run: Run) -> list[Any]:
     return [value(term) for term in terms]
 
 
-def _variables(term: Term) -> set[str]:
-    if isinstance(term, tuple):
-        return _variables(term[1]) | _variables(term[2])
-    return {term} if isinstance(term, str) else set()
-
-
 @dataclass(frozen=True)
 class Runs:
-    """The runs that one program serves: `tokens` rows of any of `sequences`.
-
-    Their positions, their slots and the last slots that they see all lie from `start` to `end`.
-    """
+    """The runs that one program serves: `tokens` rows, in slots from `start` to `end`."""
 
     tokens: range = range(1, 2)
     start: int = 0
     end: int = 1
-    sequences: int = 1
+    batch_rows: int = 0
+    """For the rounds of a loop, the rows among which theirs lie."""
 
     def __contains__(self, run: Run) -> bool:
-        firsts = run.position, run.slot, run.visible - 1
-        is_within = self.start <= min(firsts) and max(firsts) <= self.end - run.tokens
-        return run.tokens in self.tokens and is_within and 0 <= run.sequence < self.sequences
+        tokens, position, _, row, rounds, wanted = run
+        is_within = self.start <= position <= self.end - tokens and max(rounds, wanted) <= tokens
+        return tokens in self.tokens and is_within and (not row or row + tokens <= self.batch_rows)
 
     @property
-    def corners(self) -> set[Run]:
+    def corners(self) -> list[Run]:
         """The first and last position of the smallest and the largest batch."""
-        sizes, last = (self.tokens[0], self.tokens[-1]), self.sequences - 1
-        return {Run.at(at, size, last) for size in sizes for at in (self.start, self.end - size)}
+        sizes = self.tokens[0], self.tokens[-1]
+        return [
+            Run(size, at, wanted=size) for size in sizes for at in (self.start, self.end - size)
+        ]
 
     @property
     def typical(self) -> Run:
         """The largest batch, halfway through its positions."""
-        return Run.at((self.start + self.end - self.tokens[-1]) // 2, self.tokens[-1])
+        return Run(self.tokens[-1], (self.start + self.end - self.tokens[-1]) // 2)
 
     def extremes(self, terms: Sequence[Term]) -> tuple[list[int], list[int]]:
-        """The least and the greatest value of each term, found by trying every run.
+        """The least and the greatest value of each term, over every size and position.
 
-        To keep that quick, a term may have only one of position, slot and visible.
+        The other variables are tried at their ends. `row` goes as far as the most tokens let it,
+        because the greatest of each term must together describe the furthest that a round reaches.
         """
-        if any(len(_variables(term) - {"tokens", "sequence"}) > 1 for term in terms):
-            raise TwinmacError("an expression may use only one of POSITION, SLOT and VISIBLE")
+        most = self.tokens[-1]
         tokens = np.array(self.tokens, np.int32)[:, None]
         positions = np.minimum(np.arange(self.start, self.end, dtype=np.int32), self.end - tokens)
-        sequences = np.arange(self.sequences, dtype=np.int32)[:, None, None]
-        values = evaluate(terms, Run.at(positions, tokens, sequences))
-        return [int(each.min()) for each in values], [int(each.max()) for each in values]
+        rows, counts = np.array([[0, max(self.batch_rows - most, 0)], [1, most]])[..., None, None]
+        values = evaluate(terms, Run(tokens, positions, 0, rows, counts, counts))
+        return [int(np.min(each)) for each in values], [int(np.max(each)) for each in values]

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.host.native import Kernel
-from twinmac.spec.instruction import Access, Box, Format, Unit
+from twinmac.spec.instruction import NO_UNIT, Access, Box, Format, Unit
 from twinmac.spec.isa import ALL_FORMATS
-from twinmac.spec.table import Table, by_format
+from twinmac.spec.table import Table, by_format, unroll
 
 Integers = NDArray[np.int64]
 
@@ -32,7 +32,7 @@ _find_conflicts = Kernel("compiler/kernels.py", "find_conflicts")
 
 
 class Footprints:
-    """The members of each place's `Box`, by slot and instruction. An unused slot has size 0.
+    """The members of each place's hull, by slot and instruction. An unused slot has size 0.
 
     The instructions' fields must be within their limits.
     """
@@ -41,7 +41,7 @@ class Footprints:
         self._members = np.zeros((6, len(_ACCESSES), len(table)), np.int64)
         for form, indices, fields in by_format(table):
             for slot, name in PLACE_NAMES[form].items():
-                start, size, outer, inner = form.places[name].box(fields)
+                start, size, outer, inner, _ = form.places[name].box(fields).hull
                 for member, value in zip(self._members, (start, size, *outer, *inner), strict=True):
                     member[slot, indices] = value
         self.start, self.size = self._members[:2]
@@ -103,5 +103,25 @@ def required_waits(extents: Extents, table: Table) -> Integers:
     # Every unit writes in order, and only the matrix unit reads before it has finished writing.
     own = counts[:, SLOTS[Access.READS_L2], Unit.MATRIX].max(axis=1) * (unit == Unit.MATRIX)
     waits = counts.max(axis=1)
-    waits[np.arange(len(table)), unit] = own
+    waits = np.where(unit[:, None] == np.arange(len(Unit)), own[:, None], waits)
     return np.column_stack([waits, stream_after])
+
+
+def waits_in_loops(extents: Extents, table: Table, waits: Integers) -> Integers:
+    """Waits for any number of rounds, from those that one round requires."""
+    unit, waits = table["unit"], waits.copy()
+    rows, _, gains = unroll(table, [2] * np.count_nonzero(unit == NO_UNIT))
+    is_repeat = np.append(False, rows[1:] <= np.maximum.accumulate(rows)[:-1])
+    body = rows[is_repeat]
+
+    # A wait for something before the loop would hold up later rounds. A unit starts in order, so it
+    # has mostly waited for that already.
+    already = np.zeros_like(waits)
+    for each in Unit:
+        own = np.flatnonzero(unit == each)
+        already[own[1:]] = np.maximum.accumulate(waits[own[:-1]])
+    waits[body] *= waits[body] > already[body]
+
+    twice = required_waits(Extents(extents.start[:, rows], extents.end[:, rows]), table[rows])
+    waits[body] = np.maximum(waits[body], (twice - gains)[is_repeat])
+    return waits

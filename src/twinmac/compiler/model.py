@@ -1,27 +1,27 @@
 """A model compiled for one hardware and context: its map of DDR, and a routine for any batch."""
 
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from twinmac.compiler.assembler import Assembler, Routine
-from twinmac.compiler.batches import Batch, engine_opcode
+from twinmac.compiler.batches import ANYWHERE, Batch, engine_opcode
 from twinmac.compiler.expression import Runs
 from twinmac.compiler.lower.program import ProgramLowering
 from twinmac.compiler.memory.ddr import DdrMap
+from twinmac.compiler.memory.lists import Lists
 from twinmac.compiler.memory.plan import L2Plan, Shape
 from twinmac.errors import TwinmacError, require_range
 from twinmac.models.device_graph import DeviceGraph
-from twinmac.models.rows import Logits
+from twinmac.models.rows import Logits, Row
 from twinmac.perf.cycles import predict
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import Opcode
+from twinmac.spec.layout import GROUP, PAGE_SLOTS, POOL_PAGES, ceil_div
 from twinmac.spec.program import Program, Report
 
 MAX_CONTEXT = 32_768
-"""The cache's strides must fit their 16-bit fields."""
 CHECKING_TOKENS = (16, 32)
-"""Guesses are checked in batches of up to these sizes, which have routines of their own. The first
-serves every position."""
+"""Batches of up to these sizes have one routine each, for rows of any sequences and positions."""
 FIRST_BUCKET_POSITIONS = 256
 """Longer batches have a routine for contexts up to this, and one for each doubling."""
 SHORTEST_PAIRED = 3 / 8
@@ -33,20 +33,23 @@ work that they hide then outweighs the second reading of the weights."""
 
 
 class CompiledModel:
-    """Needs no weights. Each of `sequences` has a cache of `context` tokens. To run a batch:
+    """Needs no weights. Sequences of up to `context` tokens share a pool of `pages`, by default
+    enough for one. To run a batch:
 
     1. Once, attach or allocate each segment of `ddr.contents`.
     2. Write a BF16 embedding row for each token to the symbol `input`. What pads it is ignored.
     3. Run what `prepare` gives.
-    4. Read a BF16 row from the symbol `logits` for each token that wants one.
+    4. Read a BF16 row from the symbol `logits` for each of the batch's `logit_rows`.
     """
 
     def __init__(
-        self, graph: DeviceGraph, hardware: Hardware, context: int, sequences: int = 1
+        self, graph: DeviceGraph, hardware: Hardware, context: int, pages: int | None = None
     ) -> None:
         require_range("context", context, 1, min(MAX_CONTEXT, graph.graph.max_positions))
         self.graph, self.hardware = graph, hardware
-        self.context, self.sequences = context, sequences
+        self.context, least_pages = context, ceil_div(context, PAGE_SLOTS)
+        pages = least_pages if pages is None else pages
+        require_range("pages", pages, least_pages, POOL_PAGES)
 
         self._decode = L2Plan(graph, hardware, Shape(Opcode.GEMV, 1, 1, context))
         if not self._decode.fits:
@@ -60,47 +63,57 @@ class CompiledModel:
         self._buckets[-1] = context
         self._plans: dict[int, list[L2Plan]] = {}
         self._routines: dict[tuple[L2Plan, int, Logits], Routine] = {}
-        self.ddr = DdrMap(graph, context, sequences, self.max_tokens(0))
+        self.ddr = DdrMap(graph, context, pages, max(map(self.max_tokens, (0, ANYWHERE))))
 
-    @property
-    def speculation_tokens(self) -> int:
-        """The most in a batch that checks guesses, at any position."""
-        return self._prefill(self.context)[0].shape.tokens
-
-    def max_tokens(self, position: int) -> int:
-        """The largest GEMM batch that can start at `position`. GEMV takes one token."""
+    def max_tokens(self, position: int | None) -> int:
+        """The most rows of a plain text that GEMM takes from `position` on, or of any rows."""
+        anywhere = self._checking[-1].shape.tokens
+        if position is None:
+            return anywhere
         ends = [end for end in self._buckets if end > position]
         sizes = [min(self._prefill(end)[-1].shape.tokens, end - position) for end in ends]
-        return max(sizes, default=0)
+        return max([*sizes, min(anywhere, self.context - position), 0])
 
     def prepare(self, batch: Batch) -> tuple[Program, list[int]]:
         """The program for a batch, which is compiled on first use, and its arguments."""
-        tokens, (_, position, slot, visible, sequence, _) = len(batch.rows), batch.rows[0]
-        if not 0 < visible <= slot + 1:
-            raise TwinmacError(f"a row in slot {slot} cannot see {visible} slots")
-        first, last = min(position, visible - 1), max(position, slot)
-        if first < 0 or last + tokens > self.context:
-            raise TwinmacError(
-                f"{tokens:,} tokens at position {position:,} do not fit the context of "
-                f"{self.context:,}: shorten the text or raise the context"
-            )
+        rows, tokens = batch.rows, len(batch.rows)
+        for row in rows:
+            self._require_place(row)
+        if len({row.place(row.slot) for row in rows}) < tokens:
+            raise TwinmacError("two rows of a batch have the same place in the pool")
         gemv = engine_opcode(batch.engine) == Opcode.GEMV
-        if tokens > (limit := 1 if gemv else self.max_tokens(last)):
-            raise TwinmacError(f"a {batch.engine} batch here has 1 to {limit} tokens, not {tokens}")
-
-        plan, start = self._decode if gemv else self._short, 0
-        if tokens > plan.shape.tokens:
+        plans, start = [self._decode] if gemv else self._checking, 0
+        plan = next((it for it in plans if it.shape.tokens >= tokens), None)
+        if not plan:
+            first = rows[0].slot
+            limit = 1 if gemv else self.max_tokens(first if batch.is_plain else ANYWHERE)
+            if tokens > limit:
+                raise TwinmacError(
+                    f"a {batch.engine} batch here has 1 to {limit} tokens, not {tokens}"
+                )
             bucket, plan = next(
                 (index, it)
                 for index, end in enumerate(self._buckets)
-                if end >= last + tokens
+                if end >= first + tokens
                 for it in self._prefill(end)
                 if it.shape.tokens >= tokens
             )
             start = max(self._buckets[bucket - 1] - plan.shape.tokens, 0) if bucket else 0
-        routine = self._routine(plan, start if start <= first else 0, batch.logits)
-        place = {"slot": slot, "visible": visible, "sequence": sequence}
-        return routine.program, routine.arguments(position, tokens, **place)
+            start *= start <= first and not plan.shape.loops
+        routine = self._routine(plan, start, batch.logits)
+        return routine.program, Lists.of(plan.shape.tokens).arguments(routine, batch)
+
+    def _require_place(self, row: Row) -> None:
+        _, position, slot, hidden, pages, _ = row
+        if not (0 <= position < self.context and 0 <= slot < self.context):
+            raise TwinmacError(
+                f"tokens at position {max(position, slot):,} do not fit the context of "
+                f"{self.context:,}: shorten the text or raise the context"
+            )
+        if hidden >> slot % GROUP:
+            raise TwinmacError(f"a row in slot {slot} can hide only earlier slots of its group")
+        if slot // PAGE_SLOTS >= len(pages) or not 0 <= pages[slot // PAGE_SLOTS] < self.ddr.pages:
+            raise TwinmacError(f"slot {slot} has none of the pool's {self.ddr.pages} pages")
 
     def predict(self, batch: Batch) -> tuple[Program, Report]:
         """What the cycle model says of a batch."""
@@ -112,8 +125,13 @@ class CompiledModel:
             logits = "last"
         if (plan, start, logits) not in self._routines:
             shape = plan.shape
-            tokens = range(shape.sub_batches, min(shape.tokens, shape.slots) + 1)
-            runs = Runs(tokens, start, shape.slots, self.sequences)
+            # Where there are loops, only their rounds have a position.
+            end = shape.tokens if shape.loops else shape.slots
+            runs = Runs(
+                range(shape.sub_batches, min(shape.tokens, end, self.ddr.batch_tokens) + 1),
+                start,
+                end,
+            )
             sizes = {segment.number: segment.size_bytes for segment in self.ddr.segments}
             assembler = Assembler(self.hardware, runs, sizes, self.ddr.symbols)
             ProgramLowering(assembler, self.ddr, plan).emit(logits)
@@ -126,16 +144,18 @@ class CompiledModel:
         plans = (L2Plan(self.graph, self.hardware, shape) for shape in shapes)
         fitting = (plan for plan in plans if plan.fits)
         largest = next(fitting, None)
-        if not (largest and largest.is_cramped and largest.shape.rows > CHECKING_TOKENS[-1]):
-            return largest
+        if not largest:
+            return None
+        # Room for many streams is worth more than a full array in attention.
+        bearable = int(largest.shape.rows <= CHECKING_TOKENS[-1])
         near = takewhile(lambda plan: 2 * plan.shape.rows >= largest.shape.rows, fitting)
-        return next((plan for plan in near if not plan.is_cramped), largest)
+        return next((plan for plan in chain([largest], near) if plan.cramp <= bearable), largest)
 
     @cached_property
-    def _short(self) -> L2Plan:
-        plan = self._largest(1, range(1, CHECKING_TOKENS[0] + 1), self.context)
-        assert plan, "one row needs no more room than decoding does"
-        return plan
+    def _checking(self) -> list[L2Plan]:
+        plans = [self._largest(1, range(1, it + 1), self.context) for it in CHECKING_TOKENS]
+        assert plans[0] and plans[1], "one row needs no more room than decoding does"
+        return [plans[0], plans[1]]
 
     def _prefill(self, slots: int) -> list[L2Plan]:
         """For batches that end within `slots`, from the smallest to the largest."""
@@ -144,7 +164,6 @@ class CompiledModel:
             double = self._largest(2, range(int(most * SHORTEST_PAIRED), most + 1, 4), slots)
             most_alone = int(most * LONGEST_ALONE) if double else most
             single = self._largest(1, range(1, most_alone + 1), slots)
-            checking = self._largest(1, range(1, CHECKING_TOKENS[-1] + 1), slots)
-            plans = filter(None, (checking, single, double))
+            plans = filter(None, (single, double))
             self._plans[slots] = sorted(plans, key=lambda plan: plan.shape.tokens)
         return self._plans[slots]

@@ -17,13 +17,13 @@ class Launch(NamedTuple):
     """A run, with all done that can be while another is under way."""
 
     program: Program
-    registers: list[int]
+    registers: NDArray[np.uint32]
     """The argument registers from 1 on. The rest are zero."""
     trace: bool
 
     @staticmethod
     def of(program: Program, arguments: Sequence[int], trace: bool) -> "Launch":
-        return Launch(program, require_arguments(arguments)[1:][: len(arguments)].tolist(), trace)
+        return Launch(program, require_arguments(arguments)[1:][: len(arguments)], trace)
 
 
 class Device(Protocol):

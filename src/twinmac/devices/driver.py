@@ -1,7 +1,6 @@
 """The one driver of the NPU's registers. The simulator and the board differ only in `Transport`."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Literal, Protocol
 
 import numpy as np
@@ -19,9 +18,8 @@ from twinmac.spec.registers import COUNTERS, MAGIC, REGISTERS, Control, Status, 
 BUFFER_ALIGNMENT_BYTES = 4096
 WATCHDOG_CYCLES = REGISTERS["watchdog"].initial
 RESIDENT_PROGRAMS, RESIDENT_BYTES = 32, 8 << 20
-_ALL_UNKNOWN = [-1] * (ARGUMENTS - 1)
 _CONTROL, _FAULT, _COUNTERS = map(address, ("control", "fault", "counter"))
-_ARGUMENTS = [address("argument", number) for number in range(1, ARGUMENTS)]
+_FIRST_ARGUMENT, _LAST_ARGUMENT = address("argument", 1), address("last_argument")
 _START, _ACKNOWLEDGE = int(Control.START), int(Control.ACKNOWLEDGE)
 _DRAIN_WATCHDOG_PERIODS = 8
 _POLLS_PER_WATCHDOG_PERIOD = 64
@@ -46,6 +44,12 @@ class Transport(Protocol):
     def read_registers(self, offset: int, count: int) -> list[int]: ...
 
     def write_register(self, offset: int, value: int) -> None: ...
+
+    def write_registers(
+        self, offset: int, indices: NDArray[np.intp], values: NDArray[np.uint32]
+    ) -> None:
+        """Some of the registers from `offset` on."""
+        ...
 
     def wait(self, seconds: float) -> bool:
         """Wait for the interrupt, at most `seconds` of the device's time. Says if it came."""
@@ -99,8 +103,9 @@ class Driver(Device):
         self._segments: dict[int, Buffer] = {}
         self._programs: dict[Program, Buffer] = {}
         self._selected: Program | None = None
-        self._arguments = _ALL_UNKNOWN
-        """What the registers hold from 1 on. The rest are zero."""
+        self._arguments = np.full(ARGUMENTS - 1, -1)
+        """What the registers hold from 1 on, where that is known."""
+        self._last_argument = -1
         self._may_be_running = True  # A process that was killed may have left a run behind.
         self._interrupted_s = self._rung_s = 0.0
         self._closed = False
@@ -141,14 +146,15 @@ class Driver(Device):
         self._stop()
         if launch.program is not self._selected:
             self._select(launch.program)
-        held, write = self._arguments, self._transport.write_register
-        pairs = zip_longest(held, launch.registers, fillvalue=0)
-        # Ctrl-C may come between two writes.
-        self._arguments = _ALL_UNKNOWN
-        for offset, (old, new) in zip(_ARGUMENTS, pairs, strict=False):
-            if old != new:
-                write(offset, new)
-        self._arguments, self._may_be_running = launch.registers, True
+        wanted, write = launch.registers, self._transport.write_register
+        (changed,) = (self._arguments[: len(wanted)] != wanted).nonzero()
+        self._arguments[changed] = -1  # Ctrl-C may come between two writes.
+        self._transport.write_registers(_FIRST_ARGUMENT, changed, values := wanted[changed])
+        self._arguments[changed] = values
+        if self._last_argument != len(wanted):
+            self._last_argument = -1
+            write(_LAST_ARGUMENT, len(wanted))
+        self._last_argument, self._may_be_running = len(wanted), True
         write(_CONTROL, _START)
         self._rung_s = self._transport.host_seconds()
 

@@ -24,7 +24,7 @@ from twinmac.spec.instruction import INSTRUCTION_BYTES
 from twinmac.spec.isa import Opcode
 from twinmac.spec.layout import LINE_BYTES, WORD_BYTES
 from twinmac.spec.program import Program
-from twinmac.spec.table import decode, direct_fifo
+from twinmac.spec.table import decode, direct_fifo, flatten
 
 State = dict[str, NDArray[np.uint8]]
 """Bytes by the name of their place."""
@@ -55,7 +55,7 @@ class LockStep(Runner):
     def __init__(self, expected: DeviceRunner, tested: DeviceRunner) -> None:
         self._runners, self.vocab_size = (expected, tested), tested.vocab_size
 
-    def max_tokens(self, position: int) -> int:
+    def max_tokens(self, position: int | None) -> int:
         return self._runners[0].max_tokens(position)
 
     def finish(self) -> Outcome:
@@ -70,13 +70,14 @@ class LockStep(Runner):
         first, last = batch.rows[0].position, batch.rows[-1].position
         where = f"in the {batch.engine} pass over positions {first} to {last}"
         program, arguments = expected.compiled.prepare(batch)
-        found = _Replay(self._runners, batch, before, program, arguments).first_difference()
+        flat = flatten(program, arguments)
+        found = _Replay(self._runners, batch, before, flat, arguments).first_difference()
         if not found:
             raise MismatchError(
                 f"the devices differ {where}, but not when it is run again, so timing or memory "
                 f"never written decides it: {difference}"
             )
-        index, difference = found
+        index, difference = int(decode(program, arguments)["instruction"][found[0]]), found[1]
         raise MismatchError(
             f"the devices first differ at instruction {index} ({program.labels[index]}) {where}: "
             f"{difference}\n{describe(program, index)}"

@@ -20,7 +20,7 @@ Observer = Callable[[str, Floats], object]
 """Is shown the name of each of a layer's linears, and its input `[B, T, inputs]`."""
 
 _SLICE_VALUES = 1 << 20
-_START = Row(token=0, position=0, slot=0, visible=1)
+_START = Row(token=0, position=0, slot=0)
 
 
 def row_slices(shape: tuple[int, ...]) -> list[slice]:
@@ -69,9 +69,9 @@ class FloatModel:
     ) -> Floats:
         """Run `[B, T]` tokens from `first` on, or after those in the cache, and add them to it."""
         length = cache.length if cache else 0
-        first = first or Row(token=0, position=length, slot=length, visible=length + 1)
+        first = first or Row(token=0, position=length, slot=length)
         hidden = self.embed(tokens, first.position)
-        if cache and first.slot + hidden.shape[1] > cache.slots:
+        if cache and first.place(first.slot + hidden.shape[1] - 1) >= cache.slots:
             raise TwinmacError(f"the context of {cache.slots} tokens is full")
         for index in range(len(self.graph.layers)):
             hidden = self.layer(index, hidden, cache, first)

@@ -8,7 +8,7 @@ from twinmac.spec import isa
 from twinmac.spec.instruction import Unit
 from twinmac.spec.isa import HEAD_PARALLEL, VECTOR_OPS, Opcode, Output, Result, RowResult
 from twinmac.spec.layout import BLOCK, BURST_BYTES, LANES, LINE_BYTES
-from twinmac.spec.weights import WEIGHT_FORMATS
+from twinmac.spec.weights import VALUES, WEIGHT_FORMATS
 
 ISSUE_CLOCKS = 4
 WAKE_CLOCKS = 4
@@ -28,9 +28,11 @@ STORE_LATENCY = 12
 
 BURST_LINES = BURST_BYTES // LINE_BYTES
 GEMM, GEMV, LOAD = int(Opcode.GEMM), int(Opcode.GEMV), int(Opcode.LOAD)
+VALUE_PAGES = VALUES.code
 MATRIX, VECTOR, STORE = map(int, Unit)
 _RAW, _RAW_WORDS = int(Output.RAW), isa.BLOCK_WORDS[Output.RAW]
 _ROW_RESULT, _SCALAR = int(isa.VectorFlags.row_result), int(isa.StoreFlags.scalar)
+_TREE = int(isa.VectorFlags.tree)
 UNIT_LINES, _TILES, _FEED_CLOCKS = np.array(
     [(form.lines, form.tiles, form.feed_clocks) for form in WEIGHT_FORMATS]
 ).T.copy()
@@ -60,18 +62,33 @@ def ceil_div(value: int, unit: int) -> int:
 @checked
 def stream_lines(op: Record) -> int:
     if op.opcode == LOAD:
-        return np.int64(op.rows) * op.lines
+        return np.int64(op.rows) * op.lines * (op.more_planes + 1)
     return np.int64(op.blocks) * op.groups * UNIT_LINES[op.weights]
+
+
+@checked
+def list_jumps(op: Record, registers: Record) -> int:
+    """How often an entry of its list is not the one before plus 1."""
+    entries = np.int64(op.rows)
+    if op.opcode in (GEMM, GEMV):
+        entries = ceil_div(op.groups, 2) if op.weights == VALUE_PAGES else np.int64(op.blocks)
+    jumps = 0
+    for at in range(op.list_at + 1, op.list_at + entries if op.list_limit else 0):
+        jumps += registers[at % len(registers)] != registers[(at - 1) % len(registers)] + 1
+    return jumps
 
 
 @checked
 def stream_runs(op: Record) -> int:
     """How many runs of consecutive lines an instruction reads."""
     if op.opcode == LOAD:
-        return 1 if op.ddr_pitch_lines == op.lines else op.rows
+        in_plane = 1 + op.jumps if op.ddr_pitch_lines == op.lines else op.rows
+        return np.int64(in_plane) * (op.more_planes + 1)
     if op.groups > 1 and op.group_stride_lines != UNIT_LINES[op.weights]:
         return np.int64(op.blocks) * op.groups
-    return 1 if op.block_stride_lines == op.groups * UNIT_LINES[op.weights] else op.blocks
+    if op.block_stride_lines == op.groups * UNIT_LINES[op.weights]:
+        return 1 + np.int64(op.jumps)
+    return np.int64(op.blocks) * (1 + op.jumps * (op.weights == VALUE_PAGES))
 
 
 @checked
@@ -124,7 +141,7 @@ def vector_clocks(op: Record) -> float:
     words = ceil_div(op.length, LANES)
     if op.opcode in _INT8_OPCODES:
         words += words % 2
-    if op.flags & _ROW_RESULT:
+    if op.flags & (_ROW_RESULT | _TREE):
         words += 1
     return float(words) * op.tokens * op.heads + vector_latency(op)
 
@@ -134,7 +151,8 @@ def store_bursts(op: Record) -> tuple[int, float, float]:
     """How many bursts a store makes, and the lines and the seeks of an average one."""
     runs, run_bytes = np.int64(op.planes) * op.rows, np.int64(op.row_bytes)
     if op.ddr_pitch_bytes == op.row_bytes and not op.flags & _SCALAR:
-        runs, run_bytes = np.int64(op.planes), run_bytes * op.rows
+        runs = np.int64(op.planes) * (1 + op.jumps)
+        run_bytes = run_bytes * op.rows // (1 + op.jumps)
     bursts = ceil_div(op.ddr_offset % BURST_BYTES + run_bytes, BURST_BYTES)
     lines = ceil_div(op.ddr_offset % LINE_BYTES + run_bytes, LINE_BYTES)
     return runs * bursts, lines / bursts, 1 / bursts

@@ -1,14 +1,12 @@
 """The cycle model: what the RTL would count for a run, without the RTL. `machine` walks it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from twinmac.host.native import Kernel
 from twinmac.perf.rates import rates_of
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import Unit
-from twinmac.spec.program import Program, Report, Span
+from twinmac.spec.program import Arguments, Program, Report, Span, require_arguments
 from twinmac.spec.registers import COUNTERS
 from twinmac.spec.table import decode
 
@@ -30,12 +28,13 @@ _simulate = Kernel("perf/machine.py", "simulate")
 
 
 def predict(
-    program: Program, arguments: Sequence[int], hardware: Hardware, trace: bool = False
+    program: Program, arguments: Arguments, hardware: Hardware, trace: bool = False
 ) -> Report:
     """The counters of this run of a valid program, and with `trace` its instructions' times."""
     table, counts = decode(program, arguments), np.zeros(1, _COUNTS)
     spans = np.full((len(table), 2), np.inf)
     state = (
+        require_arguments(arguments),
         rates_of(hardware),
         np.zeros(len(Unit) + 2, _ACTOR),
         counts,
@@ -47,5 +46,7 @@ def predict(
     stripes = _simulate(table, *state, np.empty((2, 0)))
     _simulate(table, *state, np.full((2, stripes), np.inf))
     counters = {name: round(count) for name, count in zip(COUNTERS, counts.item(), strict=True)}
-    times = enumerate(spans.round().astype(int).tolist()) if trace else ()
-    return Report("model", counters, tuple(Span(index, *span) for index, span in times))
+    if not trace:
+        return Report("model", counters)
+    times = spans.round().astype(int).T.tolist()
+    return Report("model", counters, tuple(map(Span, table["instruction"].tolist(), *times)))

@@ -17,7 +17,7 @@ from twinmac.spec.layout import LINE_BYTES, STRIPE_LINES, WORD_BYTES, WRITE_STRI
 
 START_CLOCKS = 5
 STOP_CLOCKS = 10
-DISPATCH_CLOCKS = 10
+DISPATCH_CLOCKS = 27
 FETCH_AHEAD = 32
 QUEUED = 768
 """About how many instructions the units' queues hold when the first of them is full."""
@@ -53,6 +53,7 @@ class _Machine(NamedTuple):
 @checked
 def simulate(
     table: Record,
+    registers: Record,
     rates: Record,
     actors: Record,
     counts: Record,
@@ -65,6 +66,7 @@ def simulate(
     """Returns the columns that `stream` needs, and runs the program if it has them."""
     stripes = 1
     for op in table:
+        op.jumps = costs.list_jumps(op, registers)
         if op.unit == MATRIX:
             stripes += ceil_div(costs.stream_lines(op), STRIPE_LINES) + 1
     if stream.shape[1] >= stripes:
@@ -177,11 +179,12 @@ def _fetch_ready(m: _Machine) -> float:
 def _fetch_step(m: _Machine, now: float) -> None:
     fetch, rates = m.actors[_FETCH], m.rates
     arrival = _disturb(m, 0, now, costs.port_clocks(1, BURST_LINES, 1, rates))
-    for index in range(fetch.index, min(fetch.index + BURST_LINES, len(m.table))):
-        m.dispatched[index] = fetch.idle = max(fetch.idle, arrival) + DISPATCH_CLOCKS
-    fetch.index += BURST_LINES
+    fetch.progress += BURST_LINES
+    while fetch.index < len(m.table) and m.table[fetch.index].instruction < fetch.progress:
+        m.dispatched[fetch.index] = fetch.idle = max(fetch.idle, arrival) + DISPATCH_CLOCKS
+        fetch.index += 1
     fetch.free = now
-    if fetch.index % FETCH_AHEAD == 0:
+    if fetch.progress % FETCH_AHEAD == 0:
         fetch.line = m.actors[_STREAM].line
     m.counts[0].read_lines += BURST_LINES
 

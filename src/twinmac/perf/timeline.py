@@ -24,7 +24,7 @@ class Event(NamedTuple):
 
     @property
     def unit(self) -> Unit:
-        return FORMATS[self.opcode].unit
+        return Unit(FORMATS[self.opcode].unit)
 
 
 def events(traces: Traces) -> Iterator[Event]:

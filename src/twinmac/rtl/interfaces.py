@@ -7,8 +7,8 @@ from amaranth import Mux, signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from twinmac.spec.instruction import ORDERING, Format
-from twinmac.spec.isa import MAX_GROUPS
+from twinmac.spec.instruction import ARGUMENTS, ORDERING, Format
+from twinmac.spec.isa import MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ROUNDS
 from twinmac.spec.layout import LANES, LINE_BYTES, WORD_BYTES
 from twinmac.spec.numbers import MAX_GROUP_EXPONENT, SUM_BITS
 from twinmac.spec.weights import WEIGHT_FORMATS, WeightFormat
@@ -17,6 +17,9 @@ LINE_BITS = 8 * LINE_BYTES
 WORD_BITS = 8 * WORD_BYTES
 L2_ADDRESS_BITS = 16
 INDEX_BITS = 16
+COUNT_BITS = (MAX_INSTRUCTIONS * MAX_ROUNDS).bit_length()
+"""Of the instructions that a run gives a unit."""
+ARGUMENT_BITS = 32
 
 Word = data.StructLayout({"data": WORD_BITS, "exponent": range(MAX_GROUP_EXPONENT + 1)})
 """A word of L2."""
@@ -55,6 +58,14 @@ L2Read = wiring.Signature(
     }
 )
 """A client's view of an L2 read port: words come back in order, one a clock, about 10 clocks on."""
+
+ArgumentRead = wiring.Signature(
+    {
+        "number": Out(stream.Signature(range(ARGUMENTS))),
+        "value": In(stream.Signature(ARGUMENT_BITS)),
+    }
+)
+"""A client's view of the argument registers: values come back in order, one a clock."""
 
 L2_WRITE_SLACK = 48
 

@@ -9,6 +9,7 @@ from amaranth.lib.wiring import In, Out
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.resets import add_with_own_reset
 from twinmac.rtl.blocks.streams import fire
+from twinmac.rtl.control.arguments import Arguments
 from twinmac.rtl.control.dispatch import Dispatcher
 from twinmac.rtl.control.fetch import Fetch
 from twinmac.rtl.control.monitor import Monitor
@@ -64,6 +65,9 @@ class Npu(Component):
         reads = [*matrix.reads, sfu.a, sfu.b, sfu.shift, store.read]
         writes = [*matrix.writes, sfu.write]
         l2 = L2(memory.l2_words, hardware.l2_banks, len(reads), len(writes))
+        lists = [stream.arguments, store.arguments, sfu.arguments, dispatcher.arguments]
+        arguments = Arguments(len(lists))
+        add_with_own_reset(m, "arguments", arguments)
         add_with_own_reset(m, "registers", registers, sync="axi")
         m.submodules.ddr = ddr
         units = {"fetch": fetch, "dispatcher": dispatcher, "stream": stream, "feed": feed}
@@ -87,8 +91,9 @@ class Npu(Component):
             *zip([fetch.bursts, *stream.bursts[1:]], ddr.bursts, strict=True),
             *zip(ddr.lines, buffer.ports, strict=True),
             (buffer.fetched, fetch.fetched),
-            (fetch.instructions, dispatcher.instructions),
-            *zip(dispatcher.arguments, registers.arguments, strict=True),
+            (fetch.program, dispatcher.program),
+            (registers.arguments, arguments.write),
+            *zip(lists, arguments.reads, strict=True),
             *zip([stream.segments, store.segments], registers.segments, strict=True),
             (dispatcher.stream, stream.job),
             (dispatcher.feed, feed.job),

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from twinmac.compiler.batches import checking_batch
+from twinmac.compiler.batches import ANYWHERE, checking_batch
 from twinmac.compiler.model import CHECKING_TOKENS, CompiledModel
 
 EMULATOR_GUESS_COST = 0.6
@@ -42,7 +42,7 @@ class CheckingCost:
     def __call__(self, position: int, guesses: int) -> float:
         position -= position % _COST_POSITIONS
         if position not in self._costs:
-            most = min(self._compiled.speculation_tokens, self._compiled.max_tokens(position))
+            most = min(map(self._compiled.max_tokens, (ANYWHERE, position)))
             sizes = sorted({min(size, most) for size in (1, *CHECKING_TOKENS)})
             cycles = [
                 self._compiled.predict(checking_batch(position, it))[1].cycles for it in sizes

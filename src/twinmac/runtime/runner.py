@@ -16,6 +16,7 @@ from twinmac.errors import TwinmacError
 from twinmac.models.blocks.block import Floats
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
+from twinmac.models.rows import Row
 from twinmac.perf.usage import Usage
 from twinmac.runtime.logits import LogitRows
 from twinmac.spec.numbers import from_bf16
@@ -47,8 +48,8 @@ class Runner(ABC):
     """The integers that hold its logits' bits."""
 
     @abstractmethod
-    def max_tokens(self, position: int) -> int:
-        """The largest batch that can start at `position`."""
+    def max_tokens(self, position: int | None) -> int:
+        """The most rows of a plain text from `position` on, or else of any rows."""
 
     def prepare(self, batch: Batch, trace: bool = False) -> Any:
         """A plan, which does not depend on the rows' tokens."""
@@ -92,12 +93,13 @@ class DeviceRunner(Runner):
                     f"the model needs {total_mb:,.0f} MB in all, and {error}"
                 ) from None
 
-    def max_tokens(self, position: int) -> int:
+    def max_tokens(self, position: int | None) -> int:
         return self.compiled.max_tokens(position)
 
     def prepare(self, batch: Batch, trace: bool = False) -> tuple[Launch, LogitRows]:
         launch = self.device.prepare(*self.compiled.prepare(batch), trace)
-        return launch, LogitRows(self._logit_row, partial(self._logit_values, batch))
+        rows = batch.logit_rows
+        return launch, LogitRows(partial(self._logit_row, rows), partial(self._logit_values, batch))
 
     def start(self, plan: tuple[Launch, LogitRows], tokens: Sequence[int]) -> None:
         self._plan = plan
@@ -114,12 +116,14 @@ class DeviceRunner(Runner):
         self.device.write(*self._ddr.symbols["input"], np.frombuffer(rows, np.uint8))
 
     def read_logits(self, batch: Batch) -> NDArray[np.uint8]:
-        size_bytes = batch.logit_rows * self._ddr.logits_row_bytes
-        return self.device.read(*self._ddr.symbols["logits"], size_bytes)
+        rows, row_bytes = batch.logit_rows, self._ddr.logits_row_bytes
+        size_bytes = (max(rows, default=-1) + 1) * row_bytes
+        memory = self.device.view(*self._ddr.symbols["logits"], size_bytes)
+        return memory.reshape(-1, row_bytes)[rows].ravel()
 
-    def _logit_row(self, index: int) -> NDArray[np.int16]:
+    def _logit_row(self, rows: list[int], index: int) -> NDArray[np.int16]:
         (segment, offset), row_bytes = self._ddr.symbols["logits"], self._ddr.logits_row_bytes
-        return self.device.view(segment, offset + index * row_bytes, row_bytes).view(np.int16)
+        return self.device.view(segment, offset + rows[index] * row_bytes, row_bytes).view(np.int16)
 
     def _logit_values(self, batch: Batch) -> Floats:
         rows = self.read_logits(batch).view(np.uint16).reshape(-1, self._ddr.logits_row_bytes // 2)
@@ -139,18 +143,20 @@ class DeviceRunner(Runner):
 class FloatRunner(Runner):
     logit_bits = np.int32
 
-    def __init__(self, model: FloatModel, context: int, sequences: int = 1) -> None:
+    def __init__(self, model: FloatModel, slots: int) -> None:
         self._model, self.vocab_size = model, model.graph.vocab_size
-        self._caches = [model.new_cache(1, context) for _ in range(sequences)]
+        self._pool = model.new_cache(1, slots)
 
-    def max_tokens(self, position: int) -> int:
+    def max_tokens(self, position: int | None) -> int:
         return _FLOAT_BATCH_TOKENS
 
     def finish(self) -> Outcome:
-        batch = self._batch
-        first = batch.rows[0]
-        hidden = self._model.forward([batch.tokens], self._caches[first.sequence], first)[0]
+        batch, tokens = self._batch, self._batch.tokens
+        hidden = [
+            self._model.forward([tokens[it.start : it.stop]], self._pool, batch.rows[it.start])[0]
+            for it in batch.stretches(Row.follows, len(tokens))
+        ]
         logits = np.empty((0, self.vocab_size), np.float32)
-        if batch.logit_rows:
-            logits = self._model.logits(hidden[-batch.logit_rows :])
+        if wanted := batch.wanted:
+            logits = self._model.logits(np.concatenate(hidden)[wanted])
         return Outcome(LogitRows.of(logits))

@@ -1,8 +1,7 @@
 """The SFU's unary functions. Each is `rn` of its float64 value, on all 65,536 inputs.
 
 The emulator looks results up in `table`. The RTL's ROMs are slices of the same table: outside
-`TABLED_EXPONENTS` the first three functions are a constant, `x` or `x / 2`, and the last two
-repeat with the exponent.
+`TABLED_EXPONENTS` a function is a constant, `x` or `x / 2`, or repeats with the exponent.
 """
 
 import enum
@@ -12,8 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.spec.numbers import from_bf16, to_bf16
-
-TABLED_EXPONENTS = range(127 - 9, 127 + 7)
 
 
 class Function(enum.IntEnum):
@@ -26,6 +23,16 @@ class Function(enum.IntEnum):
     """1 / 0 is the largest finite value."""
     RSQRT = 5
     """Of the magnitude; of 0 it is the largest finite value."""
+    TANH = 6
+
+
+TABLED_EXPONENTS = {
+    Function.EXP: (range(118, 134), range(118, 134)),
+    Function.GELU: (range(118, 129), range(118, 131)),
+    Function.SILU: (range(118, 130), range(118, 134)),
+    Function.TANH: (range(123, 129), range(123, 129)),
+}
+"""The exponent fields of positive and of negative inputs."""
 
 
 def evaluate(function: Function, x: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -45,6 +52,8 @@ def evaluate(function: Function, x: NDArray[np.floating]) -> NDArray[np.floating
                 return 1 / x
             case Function.RSQRT:
                 return 1 / np.sqrt(np.abs(x))
+            case Function.TANH:
+                return np.tanh(x)
 
 
 @cache

@@ -15,15 +15,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 INSTRUCTION_BYTES = 64
-DYNAMIC_OFFSET_BYTES = 16
-"""Where the four dynamic fields begin."""
-ARGUMENTS = 64
+DYNAMIC_OFFSET_BYTES = 12
+DYNAMIC_BYTES = (4, 2, 2, 2, 2, 2, 2)
+"""Where the dynamic fields begin, and their sizes."""
+ARGUMENTS = 4096
+PLAIN_ARGUMENTS = 64
+"""An instruction can name so many registers, and as many again that move on with a loop."""
 
 
 class Unit(enum.IntEnum):
     MATRIX = 0
     VECTOR = 1
     STORE = 2
+
+
+NO_UNIT = len(Unit)
+"""Of an instruction that only steers the others."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +61,14 @@ WAITS = (
     Field("wait_store", 2, "Stores that must have finished"),
     Field("stream_after", 2, "Stores that must have finished before DDR is read"),
 )
-ORDERING = (
-    *WAITS,
-    *(
-        Field(f"argument_{i}", 1, f"The register added to dynamic field {i}", (0, ARGUMENTS - 1))
-        for i in range(4)
-    ),
+WAITED_FOR = (*Unit, Unit.STORE)
+SELECTORS = tuple(
+    Field(
+        f"argument_{i}", 1, f"The register added to dynamic field {i}", (0, 2 * PLAIN_ARGUMENTS - 1)
+    )
+    for i in range(len(DYNAMIC_BYTES))
 )
+ORDERING = (*WAITS, *SELECTORS)
 
 
 class Box(NamedTuple):
@@ -70,17 +78,31 @@ class Box(NamedTuple):
     size: Any
     outer: tuple[Any, Any] = (1, 0)
     inner: tuple[Any, Any] = (1, 0)
+    listed: tuple[Any, Any] = (0, 0)
+    """For an axis whose indices come from a list, the number that they all lie below."""
+
+    @property
+    def hull(self) -> "Box":
+        """Holds the addresses for any list."""
+        outer, inner = (
+            (count * (below == 0) + below, stride)
+            for (count, stride), below in zip((self.outer, self.inner), self.listed, strict=True)
+        )
+        return Box(self.start, self.size, outer, inner)
 
     @property
     def end(self) -> Any:
-        """The address after the last, or 0 if there is none."""
-        reach = sum((count - 1) * stride for count, stride in (self.outer, self.inner))
+        """The address after the last of the hull, or 0 if there is none."""
+        reach = sum((count - 1) * stride for count, stride in self.hull[2:4])
         return (self.start + reach + self.size) * (self.size > 0)
 
-    def addresses(self) -> NDArray[np.int64]:
-        """`[outer, inner, size]`, of one instruction."""
-        outer, inner, within = np.ogrid[: self.outer[0], : self.inner[0], : self.size]
-        return self.start + outer * self.outer[1] + inner * self.inner[1] + within
+    def addresses(self, indices: Any = ()) -> NDArray[np.int64]:
+        """`[outer, inner, size]`, of one instruction. `indices` are those of a listed axis."""
+        outer, inner = (
+            stride * (indices[:count] if below else np.arange(count))
+            for (count, stride), below in zip((self.outer, self.inner), self.listed, strict=True)
+        )
+        return self.start + outer[:, None, None] + inner[:, None] + np.arange(self.size)
 
 
 class Access(enum.Enum):
@@ -116,7 +138,7 @@ class Rule(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Format:
     name: str
-    unit: Unit
+    unit: int
     meaning: str
     modes: tuple[Field, ...]
     """Bytes 1 to 3, the first of them `flags`."""
@@ -125,13 +147,19 @@ class Format:
     places: Mapping[str, Place]
     rules: tuple[Rule, ...]
     implied: Mapping[str, Callable[[Any], Any]]
-    """Values that follow from the fields. `sends` and `takes` count those of the direct FIFO."""
+    """Values that follow from the fields. Those of `COMMON` are 0 unless it has them."""
 
     @cached_property
     def offsets(self) -> dict[Field, int]:
         """Every field with its byte offset. Bytes that no field covers are ignored."""
         offsets: dict[Field, int] = {}
-        parts = {0: (OPCODE, *self.modes), 4: ORDERING, 16: self.dynamic, 32: self.static}
+        parts = {
+            0: (OPCODE, *self.modes),
+            4: WAITS,
+            DYNAMIC_OFFSET_BYTES: self.dynamic,
+            DYNAMIC_OFFSET_BYTES + sum(DYNAMIC_BYTES): self.static,
+            INSTRUCTION_BYTES - len(SELECTORS): SELECTORS,
+        }
         for offset, fields in parts.items():
             for field in fields:
                 offsets[field] = offset
@@ -155,6 +183,10 @@ class Format:
         )
 
 
+COMMON = ("sends", "takes", "list_length")
+"""The values that an instruction gives to the direct FIFO and takes from it, and its entries."""
+
+
 class Fields:
     """As attributes: a format's flags, what it implies, and the fields that `read` gives."""
 
@@ -167,7 +199,7 @@ class Fields:
         elif name in self._form.implied:
             value = self._form.implied[name](self)
         else:
-            value = 0 if name in ("sends", "takes") else self._read(name)
+            value = 0 if name in COMMON else self._read(name)
         setattr(self, name, value)
         return value
 

@@ -14,18 +14,18 @@ from numpy.typing import ArrayLike, NDArray
 from twinmac.spec import numbers
 from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
-from twinmac.spec.instruction import Fields
-from twinmac.spec.isa import FORMATS, OPEN_BLOCKS, Opcode, Output, Result, Role, RowResult
+from twinmac.spec.instruction import ARGUMENTS, Fields
+from twinmac.spec.isa import FORMATS, MATMUL, OPEN_BLOCKS, Opcode, Output, Result, Role, RowResult
 from twinmac.spec.layout import BLOCK, GROUP, LANES, WORD_BYTES
 from twinmac.spec.numbers import BF16_MAX, from_bf16, to_bf16
-from twinmac.spec.program import Program
+from twinmac.spec.program import Program, require_arguments
 from twinmac.spec.table import decode
 from twinmac.spec.weights import WEIGHT_FORMATS
 
 Floats = NDArray[np.float64]
 Addresses = NDArray[np.int64]
 Places = dict[str, Addresses]
-"""Of an instruction, by the names in its format: `[outer, inner, size]`."""
+"""Of an instruction, by the names in its format: `[outer, inner, size]`. `list` is its entries."""
 
 
 def value(bits: ArrayLike) -> Floats:
@@ -82,10 +82,15 @@ class Interpreter:
         return self.segments[segment][offset : offset + size_bytes].copy()
 
     def run(self, program: Program, arguments: Sequence[int] = ()) -> None:
+        registers = require_arguments(arguments).astype(np.int64)
         for row in decode(program, arguments):
             form = FORMATS[row["opcode"]]
             op = Fields(form, lambda name, row=row: int(row[name]))
-            at = {name: place.box(op).addresses() for name, place in form.places.items()}
+            entries = indices = registers[(op.list_at + np.arange(op.list_length)) % ARGUMENTS]
+            if form is MATMUL and op.paired:
+                indices = np.ravel(2 * entries[:, None] + [0, 1])
+            at = {name: place.box(op).addresses(indices) for name, place in form.places.items()}
+            at["list"] = entries
             getattr(self, f"_{form.name}")(op, at)
 
     def _load(self, op: Any, at: Places) -> None:
@@ -131,7 +136,10 @@ class Interpreter:
         live = i < op.length
         if op.causal:
             end = op.visible + np.arange(op.tokens)[:, None, None]
-            live = live & (i < end) & ((i >= end - op.window) | (op.window == 0))
+            hidden = at["list"][:, None, None] if op.tree else 0
+            first = end - op.window - np.bitwise_count(hidden)
+            live = live & (i < end) & ((i >= first) | (op.window == 0))
+            live &= (i // GROUP != (end - 1) // GROUP) | (hidden >> i % GROUP & 1 == 0)
         squares = op.opcode == Opcode.CVO_REDUCE_SQUARES
         p = b if op.role == Role.ADD else value(op.addend)
         if op.opcode == Opcode.CVO_EXP_SCALE:

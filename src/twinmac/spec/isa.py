@@ -1,7 +1,7 @@
 """The instruction set: one table of fields, operands and rules, from which all else follows.
 
-An instruction is 64 bytes, little-endian. A program is a list of them with no branches; its result
-is that of running them one after another.
+An instruction is 64 bytes, little-endian. A program is a list of them, with loops and no branches;
+its result is that of running them one after another.
 
 **Units.** The matrix, vector and store units each run their own instructions in order, beside one
 another. An instruction starts once each unit has finished as many instructions as its `wait_*`
@@ -9,9 +9,15 @@ field says. The vector and store units finish one instruction before they start 
 matrix unit overlaps them but writes in order, so it waits for itself only to read what it wrote.
 It reads DDR far ahead of all that, held back by `stream_after` alone.
 
-**Arguments.** Four 32-bit fields of each format are dynamic: the argument register that
-`argument_i` names is added to the i-th, modulo 2³². Register 0 is always zero. So one program
-serves any batch size and position.
+**Arguments.** Up to seven fields of each format are dynamic: the argument register that
+`argument_i` names is added to the i-th, which wraps at its size. Register 0 is always zero. So one
+program serves any batch size and position.
+
+**Lists.** A list is consecutive argument registers, the *entries*, from `list_at` on. Register
+numbers wrap at 4,096. Where `list_limit` is not 0, one axis of an operand in DDR is *listed*: its
+i-th index is the i-th entry instead of i. That is how a cache lies in pages anywhere in a pool, and
+how each row has its own position and slot. An entry that is not below `list_limit` is outside the
+segment, and every index below it must be inside.
 
 **Addresses.** `*_reg` fields are L2 word addresses, and pitches and steps count words. A *row
 scalar* is the first BF16 value of a word; writing one clears the rest of the word. `ddr_offset` is
@@ -24,9 +30,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinmac.spec.functions import Function
-from twinmac.spec.instruction import Access, Box, Field, Format, Place, Rule, Unit, select
+from twinmac.spec.instruction import (
+    ARGUMENTS,
+    NO_UNIT,
+    Access,
+    Box,
+    Field,
+    Format,
+    Place,
+    Rule,
+    Unit,
+    select,
+)
 from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, ceil_div
-from twinmac.spec.weights import WEIGHT_FORMATS
+from twinmac.spec.weights import VALUES, WEIGHT_FORMATS
 
 ARCHITECTURE_VERSION = 2
 """Part of the configuration hash. Raise it when an instruction or a register changes meaning."""
@@ -35,6 +52,8 @@ MAX_INSTRUCTIONS = 65_535
 SEGMENTS = 16
 MAX_GROUPS = 2048
 MAX_COUNT = 65_535
+MAX_ROUNDS = 255
+MAX_BODY = 448
 
 
 class Opcode(enum.IntEnum):
@@ -42,6 +61,7 @@ class Opcode(enum.IntEnum):
     GEMV = 0x02
     LOAD = 0x03
     STORE = 0x08
+    LOOP = 0x0C
     CVO_ADD = 0x10
     CVO_SCALE = 0x11
     CVO_EXP = 0x12
@@ -56,6 +76,7 @@ class Opcode(enum.IntEnum):
     CVO_REDUCE_ABSMAX = 0x1B
     CVO_QUANT = 0x1C
     CVO_PACK = 0x1D
+    CVO_TANH = 0x1E
 
 
 class MatmulFlags(enum.IntFlag):
@@ -76,6 +97,7 @@ class VectorFlags(enum.IntFlag):
     causal = 2
     swap_pairs = 4
     from_engine = 8
+    tree = 16
 
 
 WeightCode = enum.IntEnum("WeightCode", {form.name: form.code for form in WEIGHT_FORMATS})
@@ -156,15 +178,23 @@ VECTOR_OPS = {
     Opcode.CVO_REDUCE_ABSMAX: VectorOp(_F.IDENTITY, _B.UNUSED, _Y.NONE, _R.ABSMAX),
     Opcode.CVO_QUANT: VectorOp(_F.IDENTITY, _B.REFERENCE, _Y.INT8, _R.TOKEN_SCALE),
     Opcode.CVO_PACK: VectorOp(_F.IDENTITY, _B.MULTIPLY, _Y.INT8, _R.ABSMAX),
+    Opcode.CVO_TANH: VectorOp(_F.TANH, _B.MULTIPLY, _Y.BF16, _R.ABSMAX),
 }
 
 _COUNT = (1, MAX_COUNT)
 _SEGMENT = Field("segment", 1, "The DDR segment", (0, SEGMENTS - 1))
+_NO_FLAGS = Field("flags", 1, "None", (0, 0))
+_LIST_AT = Field("list_at", 2, "The register of the list's first entry")
+_LIST_LIMIT = Field("list_limit", 2, "Every entry is below this; 0 for no list")
 _VECTOR_WORDS = BLOCK // LANES
 
 
 def _l2(box: Any, writes: bool = False) -> Place:
     return Place(Access.WRITES_L2 if writes else Access.READS_L2, box)
+
+
+def _listed_rows(f: Any) -> Any:
+    return (f.list_limit != 0) * f.rows
 
 
 MATMUL = Format(
@@ -184,6 +214,9 @@ whose flag is clear is 1, and such a bias 0. Row `m` goes to `dest_reg + m · de
   `y · 2^requant_shift` rounded to nearest even and saturated to −32,768…32,767.
 - `RAW`: `sum` as a 64-bit integer.
 
+Without a list, `b` and `g` count from 0. With one, `b` is listed; but for `VALUES` an entry `e`
+gives the two groups `2e` and `2e + 1`. Either way an entry is a page of 64 slots.
+
 `flags.findemax` writes each row's largest `|y|`, whose exponent is the row's `e_max`, as the row
 scalar at `e_max_reg + m`. With `flags.settled` that is instead the largest `y` outside the last two
 blocks, counting from the most negative finite value: a causal mask hides none of those scores.
@@ -197,31 +230,37 @@ instruction must take all of it with `flags.from_engine`.""",
     ),
     dynamic=(
         Field("ddr_offset", 4, "The first tile or page", multiple=64),
-        Field("rows", 4, "Rows of activations, at most the engine's `max_rows`", _COUNT),
-        Field("blocks", 4, "Blocks of 64 channels", _COUNT),
-        Field("groups", 4, "Groups of 32 along the reduction", (1, MAX_GROUPS)),
+        Field("rows", 2, "Rows of activations, at most the engine's `max_rows`", _COUNT),
+        Field("blocks", 2, "Blocks of 64 channels", _COUNT),
+        Field("groups", 2, "Groups of 32 along the reduction", (1, MAX_GROUPS)),
+        _LIST_AT,
+        Field("dest_reg", 2, "Results"),
+        Field("e_max_reg", 2, "Largest magnitudes: a row scalar a word"),
     ),
     static=(
+        Field("requant_s", 4, "Two's complement, 18 bits with 12 of fraction", (0, 2**18 - 1)),
+        Field("requant_r", 4, "Two's complement, 21 bits with 20 of fraction", (0, 2**21 - 1)),
         Field("block_stride_lines", 2, "From one block to the next in DDR"),
         Field("group_stride_lines", 2, "From one group to the next in DDR"),
+        _LIST_LIMIT,
         Field("src_reg", 2, "INT8 activations"),
         Field("src_pitch", 2, "From row to row; an odd pitch spreads reads over L2's banks"),
-        Field("dest_reg", 2, "Results"),
         Field("dest_pitch", 2, "From row to row"),
         Field("w_scale_reg", 2, "Channel scales, BF16, 4 words a block"),
         Field("bias_reg", 2, "Biases, BF16, 4 words a block"),
         Field("a_scale_reg", 2, "Token scales: a row scalar a word"),
-        Field("e_max_reg", 2, "Largest magnitudes: a row scalar a word"),
         Field("output", 1, "The format of the results", names=Output),
         Field("parallel_lane", 1, "GEMV: active cores, plus 16 for head-parallel", (0, 31)),
-        Field("requant_shift", 2, "Two's complement in the low 8 bits", (0, 255)),
-        Field("requant_s", 4, "Two's complement, 18 bits with 12 of fraction", (0, 2**18 - 1)),
-        Field("requant_r", 4, "Two's complement, 21 bits with 20 of fraction", (0, 2**21 - 1)),
+        Field("requant_shift", 1, "Two's complement"),
     ),
     implied={
         "unit_lines": lambda f: select(f.weights, {it.code: it.lines for it in WEIGHT_FORMATS}),
         "block_words": lambda f: select(f.output, BLOCK_WORDS),
         "cores": lambda f: f.parallel_lane & (HEAD_PARALLEL - 1),
+        "paired": lambda f: f.weights == VALUES.code,
+        "list_length": lambda f: (
+            (f.list_limit != 0) * select(f.paired, {True: ceil_div(f.groups, 2), False: f.blocks})
+        ),
         "sends": lambda f: f.to_sfu * f.blocks * BLOCK,
     },
     places={
@@ -232,6 +271,7 @@ instruction must take all of it with `flags.from_engine`.""",
                 f.unit_lines * LINE_BYTES,
                 (f.blocks, f.block_stride_lines * LINE_BYTES),
                 (f.groups, f.group_stride_lines * LINE_BYTES),
+                (f.list_limit * (f.paired == 0), 2 * f.list_limit * f.paired),
             ),
         ),
         "source": _l2(lambda f: Box(f.src_reg, f.groups, (f.rows, f.src_pitch))),
@@ -264,28 +304,41 @@ instruction must take all of it with `flags.from_engine`.""",
 LOAD = Format(
     "load",
     Unit.MATRIX,
-    "Copies `rows` rows of `lines` lines from DDR to L2, through the weight stream.",
-    modes=(Field("flags", 1, "None", (0, 0)), _SEGMENT),
+    """Copies planes of `rows` rows of `lines` lines from DDR to L2, through the weight stream. The
+rows in DDR may be listed.""",
+    modes=(_NO_FLAGS, _SEGMENT),
     dynamic=(
-        Field("ddr_offset", 4, "The first row", multiple=64),
-        Field("rows", 4, "Rows", _COUNT),
-        Field("lines", 4, "Lines in a row, two words each", (1, MAX_COUNT // 2)),
+        Field("ddr_offset", 4, "The first row of the first plane", multiple=64),
+        Field("rows", 2, "Rows in a plane", _COUNT),
+        Field("lines", 2, "Lines in a row, two words each", (1, MAX_COUNT // 2)),
+        _LIST_AT,
     ),
     static=(
+        Field("ddr_plane_lines", 2, "From plane to plane in DDR"),
         Field("ddr_pitch_lines", 2, "From row to row in DDR"),
-        Field("dest_reg", 2, "The first row"),
+        _LIST_LIMIT,
+        Field("more_planes", 2, "Planes after the first", (0, MAX_COUNT - 1)),
+        Field("dest_reg", 2, "The first row of the first plane"),
+        Field("dest_plane", 2, "From plane to plane"),
         Field("dest_pitch", 2, "From row to row"),
     ),
-    implied={},
+    implied={"planes": lambda f: f.more_planes + 1, "list_length": _listed_rows},
     places={
         "DDR source": Place(
             Access.READS_DDR,
             lambda f: Box(
-                f.ddr_offset, f.lines * LINE_BYTES, (f.rows, f.ddr_pitch_lines * LINE_BYTES)
+                f.ddr_offset,
+                f.lines * LINE_BYTES,
+                (f.planes, f.ddr_plane_lines * LINE_BYTES),
+                (f.rows, f.ddr_pitch_lines * LINE_BYTES),
+                (0, f.list_limit),
             ),
         ),
         "destination": _l2(
-            lambda f: Box(f.dest_reg, 2 * f.lines, (f.rows, f.dest_pitch)), writes=True
+            lambda f: Box(
+                f.dest_reg, 2 * f.lines, (f.planes, f.dest_plane), (f.rows, f.dest_pitch)
+            ),
+            writes=True,
         ),
     },
     rules=(),
@@ -296,22 +349,25 @@ STORE = Format(
     Unit.STORE,
     """Copies `planes` × `rows` rows of exactly `row_bytes` bytes from L2 to DDR, and finishes when
 DDR has answered the last write. Each row starts on a multiple of 32 bytes in DDR. With
-`flags.scalar` a row is one row scalar, `row_bytes` is 2, and it may start on any even byte.""",
+`flags.scalar` a row is one row scalar, `row_bytes` is 2, and it may start on any even byte. The
+rows in DDR may be listed, and no two of the entries may then be the same.""",
     modes=(Field("flags", 1, "The kind of row", names=StoreFlags), _SEGMENT),
     dynamic=(
         Field("ddr_offset", 4, "The first row of the first plane", multiple=2),
-        Field("rows", 4, "Rows in a plane", _COUNT),
-        Field("row_bytes", 4, "Bytes in a row", (1, 2**20)),
+        Field("rows", 2, "Rows in a plane", _COUNT),
+        _LIST_AT,
     ),
     static=(
+        Field("row_bytes", 4, "Bytes in a row", (1, 2**20)),
         Field("ddr_plane_bytes", 4, "From plane to plane in DDR", multiple=2),
         Field("ddr_pitch_bytes", 4, "From row to row in DDR", multiple=2),
+        _LIST_LIMIT,
         Field("planes", 2, "Planes", _COUNT),
         Field("src_reg", 2, "The first row of the first plane"),
         Field("src_plane", 2, "From plane to plane"),
         Field("src_pitch", 2, "From row to row"),
     ),
-    implied={"row_words": lambda f: ceil_div(f.row_bytes, WORD_BYTES)},
+    implied={"row_words": lambda f: ceil_div(f.row_bytes, WORD_BYTES), "list_length": _listed_rows},
     places={
         "source": _l2(
             lambda f: Box(f.src_reg, f.row_words, (f.planes, f.src_plane), (f.rows, f.src_pitch))
@@ -323,10 +379,15 @@ DDR has answered the last write. Each row starts on a multiple of 32 bytes in DD
                 f.row_bytes,
                 (f.planes, f.ddr_plane_bytes),
                 (f.rows, f.ddr_pitch_bytes),
+                (0, f.list_limit),
             ),
         ),
     },
     rules=(
+        Rule(
+            "listed rows have a pitch below 65,536",
+            lambda f: (f.list_limit == 0) | (f.ddr_pitch_bytes <= MAX_COUNT),
+        ),
         Rule("a row scalar has 2 bytes", lambda f: (f.scalar == 0) | (f.row_bytes == 2)),
         Rule(
             "other rows must start on multiples of 32 bytes",
@@ -368,6 +429,10 @@ is 0) `i ≥ visible + t − window`. Any other value gives 0 and takes no part 
 exponent. Whole words are read and written: `ceil(length / 16)` a row, or for INT8 results
 `ceil(length / 32)` written and twice as many read.
 
+`flags.tree` masks a tree of guesses, under `flags.causal`. Entry `t` of the list *hides* values in
+the group of 32 that holds `visible + t − 1`, bit `j` the j-th. They are not live, and the window
+reaches one value further back for each bit that is set.
+
 With `flags.row_result` a row scalar goes to `row_reg`. With `c` = `row_factor` it is:
 
 - `ABSMAX`: `rn(max |y| · c)`.
@@ -392,18 +457,19 @@ within `E(b) − 7…E(b)`, and its word gets the group exponent `e − E(b) + 7
     ),
     dynamic=(
         Field("src_reg", 4, "`a`", (0, 65_535)),
-        Field("tokens", 4, "The outer count of rows", _COUNT),
-        Field("length", 4, "Values in a row", _COUNT),
-        Field("visible", 4, "Live values of the first token", (0, MAX_COUNT)),
+        Field("tokens", 2, "The outer count of rows", _COUNT),
+        Field("length", 2, "Values in a row", _COUNT),
+        Field("visible", 2, "Live values of the first token"),
+        _LIST_AT,
+        Field("b_reg", 2, "`b`"),
+        Field("dest_reg", 2, "`y`"),
     ),
     static=(
         Field("heads", 2, "The inner count of rows", _COUNT),
         Field("src_pitch", 2, "From token to token"),
         Field("src_step", 2, "From head to head"),
-        Field("b_reg", 2, "`b`"),
         Field("b_pitch", 2, "From token to token"),
         Field("b_step", 2, "From head to head"),
-        Field("dest_reg", 2, "`y`"),
         Field("dest_pitch", 2, "From token to token"),
         Field("dest_step", 2, "From head to head"),
         Field("row_reg", 2, "Row results"),
@@ -428,6 +494,7 @@ within `E(b) − 7…E(b)`, and its word gets the group exponent `e − E(b) + 7
             (f.role != Role.UNUSED)
             * select(f.operand, {Operand.ROW: 1, Operand.MATRIX: f.read_words})
         ),
+        "list_length": lambda f: f.tree * f.tokens,
         "takes": lambda f: f.from_engine * f.length,
     },
     places={
@@ -450,12 +517,34 @@ within `E(b) − 7…E(b)`, and its word gets the group exponent `e − E(b) + 7
     ),
 )
 
+LOOP = Format(
+    "loop",
+    NO_UNIT,
+    """Runs the next `body` instructions `rounds` times. They must be within the program, and none a
+`LOOP`. Each round has a *descriptor*: in round `k`, from 0, an `argument_i` of 64 or more names the
+register that is `frame + k · frame_step` further on.
+
+Waits count instructions as they stand in the program. Every round after the first raises each wait,
+from then on, by the body's instructions for that unit. So a wait keeps its distance: one that ends
+just before the body means, in later rounds, the end of the round before.""",
+    modes=(_NO_FLAGS,),
+    dynamic=(Field("rounds", 4, "Rounds", (1, MAX_ROUNDS)),),
+    static=(
+        Field("body", 2, "Instructions in a round", (1, MAX_BODY)),
+        Field("frame", 2, "To the first descriptor", (0, ARGUMENTS - 1)),
+        Field("frame_step", 2, "From one descriptor to the next", (0, ARGUMENTS - 1)),
+    ),
+    implied={},
+    places={},
+    rules=(),
+)
 
 FORMATS = {
     Opcode.GEMM: MATMUL,
     Opcode.GEMV: MATMUL,
     Opcode.LOAD: LOAD,
     Opcode.STORE: STORE,
+    Opcode.LOOP: LOOP,
     **dict.fromkeys(VECTOR_OPS, VECTOR),
 }
 ALL_FORMATS = tuple(dict.fromkeys(FORMATS.values()))

@@ -15,6 +15,9 @@ GROUP = 32
 """Values of a matmul's reduction that share a sub-scale, or an exponent."""
 BLOCK = 64
 """Output channels that a matmul takes at once."""
+PAGE_SLOTS = BLOCK
+POOL_PAGES = 1023
+"""The KV cache is a pool of pages. With more of them, its strides would not fit their fields."""
 
 WRITE_STRIPE_BYTES = 2048
 """Writes are dealt to the ports by address, so much to each in turn."""

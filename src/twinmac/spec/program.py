@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from twinmac.errors import TwinmacError
 from twinmac.spec.instruction import ARGUMENTS, INSTRUCTION_BYTES
 from twinmac.spec.isa import MAX_INSTRUCTIONS
+
+Arguments: TypeAlias = "Sequence[int] | NDArray[np.uint32]"
+"""For registers 1, 2, …"""
 
 
 class Label(NamedTuple):
@@ -47,13 +50,15 @@ class Program:
             )
 
 
-def require_arguments(arguments: Sequence[int]) -> NDArray[np.uint32]:
+def require_arguments(arguments: Arguments) -> NDArray[np.uint32]:
     """All the argument registers, with `arguments` from register 1 on."""
     if len(arguments) >= ARGUMENTS:
-        raise TwinmacError(f"{len(arguments)} arguments are too many: pass at most {ARGUMENTS - 1}")
-    registers = np.zeros(ARGUMENTS, np.int64)
-    registers[1 : 1 + len(arguments)] = arguments
-    return registers.astype(np.uint32)
+        raise TwinmacError(
+            f"{len(arguments):,} arguments are too many: the most is {ARGUMENTS - 1:,}"
+        )
+    registers = np.zeros(ARGUMENTS, np.uint32)
+    registers[1 : 1 + len(arguments)] = np.asarray(arguments, np.int64)
+    return registers
 
 
 @dataclass(frozen=True)

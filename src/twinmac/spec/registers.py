@@ -24,7 +24,7 @@ from twinmac.spec.isa import SEGMENTS
 
 MAGIC = 0x54574D43
 ADDRESS_BITS = 40
-WINDOW_BYTES = 4096
+WINDOW_BYTES = 32_768
 CORE_CLOCKS_PER_TICK = 64
 
 
@@ -83,11 +83,12 @@ _TABLE = (
     Register("watchdog", 0x024, True, "Clocks without progress that end a run", initial=1 << 20),
     Register("core_ticks", 0x028, False, "Counts once in 64 core clocks, always"),
     Register("axi_ticks", 0x02C, False, "Counts AXI clocks, always"),
+    Register("last_argument", 0x030, True, "Argument registers after this one count as zero"),
     Register("counter", 0x080, False, "The counters of the last run", len(COUNTERS)),
     Register("segment_low", 0x100, True, "A segment's base, a multiple of 64: bits 31…0", SEGMENTS),
     Register("segment_high", 0x140, True, "Bits 39…32", SEGMENTS),
     Register("segment_bytes", 0x180, True, "Its length, a multiple of 64", SEGMENTS),
-    Register("argument", 0x200, True, "Added to dynamic fields; number 0 stays zero", ARGUMENTS),
+    Register("argument", 0x4000, True, "For dynamic fields and lists; number 0 is zero", ARGUMENTS),
 )
 """The segment and argument arrays are write-only, and keep no defined value through a reset."""
 

@@ -17,6 +17,8 @@ from twinmac.spec.numbers import KV_LIMIT
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.signedinteger]
 
+_LINE_NIBBLES = 2 * LINE_BYTES
+
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
@@ -51,7 +53,7 @@ class WeightFormat(ABC):
         return self._pack(*(it.swapaxes(1, 2).astype(np.uint8) for it in by_unit))
 
     def unpack(self, units: Bytes) -> NDArray[np.int16]:
-        """Each weight times its sub-scale, `[N, K]`, padding included."""
+        """What multiplies the activations, sub-scales included, `[N, K]`, padding included."""
         return self._unpack(units).swapaxes(1, 2).reshape(len(units) * BLOCK, -1)
 
     @abstractmethod
@@ -67,13 +69,70 @@ class _Tiles(WeightFormat):
     """A line of 64 INT8 sub-scales, then 16 bytes for each channel, low nibble first."""
 
     def _pack(self, weights: Bytes, sub_scales: Bytes) -> Bytes:
-        pairs = weights[..., 0::2] & 15 | weights[..., 1::2] << 4
-        return np.concatenate([sub_scales, pairs.reshape(*pairs.shape[:2], -1)], -1, dtype=np.uint8)
+        return _join(sub_scales, weights)
 
     def _unpack(self, units: Bytes) -> NDArray[np.int16]:
-        sub_scales, pairs = np.split(units.view(np.int8), [BLOCK], axis=-1)
-        nibbles = np.stack([pairs << 4, pairs], axis=-1).reshape(*sub_scales.shape, GROUP) >> 4
-        return np.multiply(nibbles, sub_scales[..., None], dtype=np.int16)
+        sub_scales, nibbles = _split(units)
+        return _scaled(nibbles, sub_scales)
+
+
+class _ThreeBits(WeightFormat):
+    """A tile of the even nibbles `2w`, without every fourth line of weights.
+
+    Bits 1, 2 and 3 of each nibble of that line are bit 0 of the same nibble in the three before.
+    """
+
+    def _pack(self, weights: Bytes, sub_scales: Bytes) -> Bytes:
+        lines = weights.reshape(*weights.shape[:2], -1, 4, _LINE_NIBBLES)
+        lent = lines[..., 3:, :] >> np.arange(3, dtype=np.uint8)[:, None] & 1
+        return _join(sub_scales, lines[..., :3, :] << 1 | lent)
+
+    def _unpack(self, units: Bytes) -> NDArray[np.int16]:
+        sub_scales, nibbles = _split(units)
+        lines = nibbles.reshape(*units.shape[:2], -1, 3, _LINE_NIBBLES)
+        fourth = ((lines & 1) * np.array([[2], [4], [-8]], np.int8)).sum(axis=-2, keepdims=True)
+        return _scaled(np.concatenate([lines & -2, fourth], axis=-2), sub_scales)
+
+
+class _TwoPlanes(WeightFormat):
+    """`w = 2ᵏ·hi + lo`, with a signed nibble `hi` and a signed `lo` of k = 2 or 4 bits.
+
+    A tile of `hi` comes first, and then the lines of `lo`, whose sub-scales are the tile's shifted
+    right by k. So a weight counts as about `w / 2ᵏ` sub-scales. Where k is 2, two lines share one:
+    the first has the low half of each nibble.
+    """
+
+    def _pack(self, weights: Bytes, sub_scales: Bytes) -> Bytes:
+        low_bits = self.bits - 4
+        high, low = (weights + (1 << low_bits - 1)) >> low_bits, weights & (1 << low_bits) - 1
+        if low_bits == 2:
+            lines = low.reshape(*low.shape[:2], -1, 2, _LINE_NIBBLES)
+            low = lines[..., 0, :] | lines[..., 1, :] << 2
+        return _join(_join(sub_scales, high), low)
+
+    def _unpack(self, units: Bytes) -> NDArray[np.int16]:
+        sub_scales, nibbles = _split(units)
+        high, low = np.split(nibbles, [BLOCK * GROUP], axis=-1)
+        if self.bits == 6:
+            lines = low.reshape(*low.shape[:2], -1, 1, _LINE_NIBBLES)
+            low = np.concatenate([lines << 6 >> 6, lines >> 2], axis=-2)
+        return _scaled(high, sub_scales) + _scaled(low, sub_scales >> self.bits - 4)
+
+
+def _join(first: Bytes, nibbles: Bytes) -> Bytes:
+    pairs = nibbles[..., 0::2] & 15 | nibbles[..., 1::2] << 4
+    return np.concatenate([first, pairs.reshape(*pairs.shape[:2], -1)], -1, dtype=np.uint8)
+
+
+def _split(units: Bytes) -> tuple[Integers, Integers]:
+    """The line of sub-scales, and all the rest as signed nibbles."""
+    sub_scales, pairs = np.split(units.view(np.int8), [BLOCK], axis=-1)
+    return sub_scales, np.stack([pairs << 4, pairs], axis=-1).reshape(*units.shape[:2], -1) >> 4
+
+
+def _scaled(nibbles: Integers, sub_scales: Integers) -> NDArray[np.int16]:
+    by_channel = nibbles.reshape(*sub_scales.shape, GROUP)
+    return np.multiply(by_channel, sub_scales[..., None], dtype=np.int16)
 
 
 @dataclass(frozen=True)
@@ -98,10 +157,13 @@ class _Pages(WeightFormat):
 
 
 INT4 = _Tiles("INT4", 0, bits=4, lines=17, tiles=1, feed_clocks=17)
-KEYS = _Pages("KEYS", 1, bits=8, lines=32, tiles=2, feed_clocks=64, transposed=False)
+KEYS = _Pages("KEYS", 1, bits=8, lines=32, tiles=2, feed_clocks=34, transposed=False)
 """A page of 64 positions × 32 dimensions. Its channels are the positions."""
 VALUES = _Pages("VALUES", 2, bits=8, lines=32, tiles=2, feed_clocks=64, transposed=True)
 """A page of 32 positions × 64 dimensions. Its channels are the dimensions."""
+INT3 = _ThreeBits("INT3", 3, bits=3, lines=13, tiles=1, feed_clocks=17)
+INT6 = _TwoPlanes("INT6", 4, bits=6, lines=25, tiles=2, feed_clocks=34)
+INT8 = _TwoPlanes("INT8", 5, bits=8, lines=33, tiles=2, feed_clocks=34)
 
-WEIGHT_FORMATS: tuple[WeightFormat, ...] = (INT4, KEYS, VALUES)
+WEIGHT_FORMATS: tuple[WeightFormat, ...] = (INT4, KEYS, VALUES, INT3, INT6, INT8)
 """By code."""

@@ -8,26 +8,28 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from twinmac.compiler.expression import Value, clamp, units
+from twinmac.compiler.expression import PAGES, Value, clamp, units
 from twinmac.compiler.lower.block import BlockLowering, SharedTable
-from twinmac.compiler.lower.emitter import MatmulWeights
+from twinmac.compiler.lower.emitter import Listed, MatmulWeights
 from twinmac.compiler.lower.positions import RopeTable, has_key_offsets, key_offsets
-from twinmac.compiler.lower.sub_batch import SubBatch
+from twinmac.compiler.lower.sub_batch import Stretch, SubBatch
 from twinmac.compiler.memory.l2 import Allocator, L2Rows, block_words
 from twinmac.compiler.memory.plan import Shape
 from twinmac.models.blocks.attention import Attention
-from twinmac.spec.isa import OPEN_BLOCKS, MatmulFlags, Opcode, StoreFlags, VectorFlags
-from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, WORD_BYTES, round_up
+from twinmac.spec.isa import MAX_BODY, OPEN_BLOCKS, MatmulFlags, Opcode, StoreFlags, VectorFlags
+from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, PAGE_SLOTS, WORD_BYTES, round_up
 from twinmac.spec.numbers import KV_LIMIT
 from twinmac.spec.weights import KEYS, VALUES
 
 PACKED_PEAK = KV_LIMIT - 0.5
 """What a head's largest magnitude becomes in the cache. Rounding can add another half."""
 QUERY_PIECES = 4
+LOOP_COHORTS = MAX_BODY // 12
+"""So many fit the body of a loop."""
 
 
 class CacheLayout(NamedTuple):
-    """The byte offsets in one sequence's KV cache of a layer. `slots` is a multiple of 64.
+    """The byte offsets in a layer's part of the pool, whose `slots` are whole pages.
 
     keys      [head][group of 32 dimensions][slot][32]    INT8
     values    [head][block of 64 dimensions][slot][64]    INT8
@@ -47,12 +49,20 @@ class CacheLayout(NamedTuple):
         return self.values(self.block.kv_heads) + row * 2 * self.slots
 
 
+class Seen(NamedTuple):
+    """What a stretch reads of the cache: `length` slots, of which its first row sees `visible`."""
+
+    row: Value
+    pages: Listed
+    visible: Value
+    length: Value
+
+
 class CohortBuffers:
     def __init__(self, l2: Allocator, rows: int, width: int, slots: int) -> None:
         self.queries = l2.activations(rows, width // GROUP, width)
         self.scores = l2.activations(rows, block_words(slots), slots)
         self.query_scale, self.peak, self.scale = (l2.scalars(rows) for _ in range(3))
-        self.cache_scales = l2.take(2, block_words(slots))
 
 
 class AttentionLowering(BlockLowering):
@@ -84,24 +94,37 @@ class AttentionLowering(BlockLowering):
         self.key_offsets = l2.take(rows, offset_words).split(block.kv_heads, width)
         self.peaks, self.factors = (l2.scalars(rows, max(heads, kv_heads)) for _ in range(2))
 
-        # Two sub-batches are long enough to fill the array. One fills it with more heads, and takes
-        # the largest cohorts of which L2 holds two, to work on one's softmax beside the other.
-        sharing, start = heads // block.kv_heads, l2.top
-        largest = min(sharing, l2.hardware.max_rows(shape.engine) // rows)
-        sizes = [size for size in range(largest, 0, -1) if sharing % size == 0]
-        filling = [(size, 2) for size in sizes if size * rows >= GROUP]
-        choices = [*filling, *product(sizes, (2, 1))] if shape.sub_batches == 1 else [(1, 2)]
-        for size, at_once in choices:
-            self.cohort_size, self.cohorts, l2.top = size, heads // size, start
+        # A load stops the array, so one brings all heads' scales where L2 can spare the room.
+        scale_words = block_words(shape.slots)
+        self.scales_at_once = kv_heads * scale_words <= l2.hardware.memory.l2_words // 8
+        self.scales = l2.take(kv_heads if self.scales_at_once else 4, scale_words)
+
+        start = l2.top
+        for size, tokens, at_once in self._choices(l2.hardware.max_rows(shape.engine)):
+            self.cohort_size, self.cohorts, self.round_tokens = size, heads // size, tokens
+            l2.top = start
             self.under_way = [
-                CohortBuffers(l2, rows * size, width, shape.slots) for _ in range(at_once)
+                CohortBuffers(l2, tokens * size, width, shape.slots) for _ in range(at_once)
             ]
+            self.cramp = 2 if at_once == 1 else int(tokens < rows and tokens * size < GROUP)
             if l2.free_words >= 0:
                 break
-        self.is_cramped = len(self.under_way) == 1
         self.window = block.window if block.window and block.window < shape.slots else 0
-        self.settles = not self.window and rows <= (OPEN_BLOCKS - 1) * BLOCK + 2
+        self.settles = not self.window and self.round_tokens <= (OPEN_BLOCKS - 1) * BLOCK + 1
         """Every row sees all but the last blocks, so the matmul can find its maximum there."""
+
+    def _choices(self, most_rows: int) -> list[tuple[int, int, int]]:
+        """A cohort's heads, its tokens, and how many cohorts L2 holds at once; the best first.
+
+        With two at once, one's softmax runs beside the other's matmuls. Two sub-batches are long
+        enough to fill the array with one head. One sub-batch reads the cache least with them all.
+        """
+        shape, sharing = self.shape, self.block.heads // self.block.kv_heads
+        if shape.sub_batches > 1:
+            return [(1, shape.rows, 2)]
+        sizes = [size for size in range(min(sharing, most_rows), 0, -1) if sharing % size == 0]
+        longest = range(min(shape.rows, most_rows // sizes[0]), 1, -1)
+        return [*product(sizes[:1], longest, [2]), *product(sizes, [1], (2, 1))]
 
     @staticmethod
     def state_bytes(block: Attention, slots: int) -> int:
@@ -123,9 +146,8 @@ class AttentionLowering(BlockLowering):
         keys, offsets_bytes = self.kv.select(0, heads), 2 * self.table_length(self.block)
         if offsets_bytes:
             batch.step("key offsets")
-            batch.load_rows(
-                batch.in_layer("attn.table"), batch.position, offsets_bytes, self.key_offsets
-            )
+            table = batch.in_layer("attn.table")
+            batch.gather_rows(table, batch.positions, offsets_bytes, self.key_offsets)
         batch.linear("kv", batch.buffers.branch, self.kv)
         batch.step("keys")
         self._finish_heads(batch, keys, "k_norm.gain")
@@ -142,8 +164,9 @@ class AttentionLowering(BlockLowering):
         batch.vector(Opcode.CVO_RECIP, factors, 1.0, to=self.kv_scales)
 
         def store(source: L2Rows, offset: int, row_bytes: int, flags: int = 0) -> None:
-            target = batch.state.after(offset + batch.slot * row_bytes)
-            batch.store(source, target, row_bytes, row_bytes, layout.slots * row_bytes, flags)
+            sizes = row_bytes, row_bytes, layout.slots * row_bytes
+            target, places = batch.state.after(offset), batch.places._asdict()
+            batch.store(source, target, *sizes, flags=flags, **places)
 
         def planes(first_head: int, size: int) -> L2Rows:
             rows = packed.select(first_head, heads * self.width // size)
@@ -163,12 +186,17 @@ class AttentionLowering(BlockLowering):
             self._finish_heads(batch, piece, "q_norm.gain", index * piece.heads)
 
         lead = len(self.under_way) - 1
-        for index in range(-lead, self.cohorts):
-            if index + lead < self.cohorts:
-                self._scores(batch, index + lead)
-            if index >= 0:
-                self._softmax(batch, index)
-                self._mix(batch, index)
+        for first in range(0, self.cohorts, LOOP_COHORTS):
+            end = min(first + LOOP_COHORTS, self.cohorts)
+            batch.step("scores")
+            with batch.each_stretch() as stretch:
+                seen = self._seen(batch, stretch)
+                for index in range(first - lead, end):
+                    if index + lead < end:
+                        self._scores(batch, seen, index + lead, index + lead == first)
+                    if index >= first:
+                        self._softmax(batch, seen, index)
+                        self._mix(batch, seen, index)
 
         self._quantise_results(batch)
         batch.give_way()
@@ -188,38 +216,62 @@ class AttentionLowering(BlockLowering):
         elif not block.qk_norm:
             batch.vector(Opcode.CVO_REDUCE_ABSMAX, x, row=peaks)
 
-    def _seen(self, batch: SubBatch) -> tuple[Value, Value]:
-        """The first slot to read, and how many. It begins a block, so groups align with slots."""
-        start = clamp(batch.visible - self.window, 0) // BLOCK * BLOCK if self.window else 0
-        return start, batch.visible - 1 + batch.tokens - start
+    def _seen(self, batch: SubBatch, stretch: Stretch) -> Seen:
+        """It begins with a page, so groups align with slots."""
+        page: Value = 0
+        if self.window:
+            # A guess's position may lie as far back as the start of its slot's group.
+            least = stretch.slot // GROUP * GROUP if self.shape.loops else stretch.slot
+            page = clamp(least + 1 - self.window, 0) // PAGE_SLOTS
+        visible = stretch.slot + 1 - page * PAGE_SLOTS
+        pages = Listed(PAGES + page, batch.ddr.pages)
+        return Seen(stretch.row, pages, visible, visible - 1 + batch.tokens)
 
-    def _cohort(self, index: int) -> tuple[CohortBuffers, int, L2Rows]:
-        """A cohort's buffers, its KV head, and that head's two rows of scales."""
-        buffers, head = self.under_way, index * self.block.kv_heads // self.cohorts
-        return buffers[index % len(buffers)], head, buffers[head % len(buffers)].cache_scales
+    def _cohort(self, index: int) -> tuple[CohortBuffers, int, L2Rows, L2Rows]:
+        """A cohort's buffers, its KV head, and that head's scales of keys and of values."""
+        heads = self.block.kv_heads
+        head = index * heads // self.cohorts
+        rows = (head, heads + head) if self.scales_at_once else (head % 2 * 2, head % 2 * 2 + 1)
+        keys, values = map(self.scales.below, rows)
+        return self.under_way[index % len(self.under_way)], head, keys, values
 
-    def _scores(self, batch: SubBatch, index: int) -> None:
+    def _load_scales(self, batch: SubBatch, seen: Seen, first: int, count: int, to: L2Rows) -> None:
+        """Some of the cache's rows of scales, page by page."""
+        layout = CacheLayout(self.block, batch.ddr.slots)
+        batch.load(
+            batch.state.after(layout.scales(first)),
+            L2Rows(to.reg, block_words(PAGE_SLOTS)),
+            units(seen.length, PAGE_SLOTS),
+            2 * PAGE_SLOTS // LINE_BYTES,
+            2 * PAGE_SLOTS,
+            more_planes=count - 1,
+            ddr_plane_lines=(layout.scales(1) - layout.scales()) // LINE_BYTES,
+            dest_plane=to.pitch,
+            **seen.pages._asdict(),
+        )
+
+    def _scores(self, batch: SubBatch, seen: Seen, index: int, is_first: bool) -> None:
         layout, size = CacheLayout(self.block, batch.ddr.slots), self.cohort_size
-        (own, head, scales), (start, length) = self._cohort(index), self._seen(batch)
+        (own, head, scales, value_scales), kv_heads = self._cohort(index), self.block.kv_heads
         piece, first = divmod(index * size, self.pieces[0].heads)
         batch.step("scores")
         batch.vector(
             Opcode.CVO_QUANT,
-            self.pieces[piece].select(first, size),
-            self.peaks.select(index * size, size),
+            self.pieces[piece].select(first, size).below(seen.row),
+            self.peaks.select(index * size, size).below(seen.row),
             to=own.queries.grouped(size),
             row=own.query_scale.grouped(size),
             factor=self.block.score_scale,
         )
-        blocks = units(length, BLOCK)
-        if index == 0 or head != self._cohort(index - 1)[1]:
-            source = batch.state.after(layout.scales(head) + start * 2)
-            to_values = layout.scales(self.block.kv_heads) - layout.scales()
-            batch.load(source, scales, 2, blocks * (2 * BLOCK // LINE_BYTES), to_values)
+        if self.scales_at_once and is_first:
+            self._load_scales(batch, seen, 0, 2 * kv_heads, self.scales)
+        elif not self.scales_at_once and (is_first or head != self._cohort(index - 1)[1]):
+            self._load_scales(batch, seen, head, 1, scales)
+            self._load_scales(batch, seen, kv_heads + head, 1, value_scales)
         keys = MatmulWeights(
-            batch.state.after(layout.keys(head) + start * GROUP),
+            batch.state.after(layout.keys(head)),
             KEYS,
-            blocks,
+            units(seen.length, BLOCK),
             self.width // GROUP,
             block_stride_lines=KEYS.lines,
             group_stride_lines=layout.slots * GROUP // LINE_BYTES,
@@ -233,22 +285,24 @@ class AttentionLowering(BlockLowering):
             peaks=own.peak if self.settles else None,
             flags=MatmulFlags.settled * self.settles,
             rows=batch.tokens * size,
+            **seen.pages._asdict(),
         )
 
-    def _softmax(self, batch: SubBatch, index: int) -> None:
+    def _softmax(self, batch: SubBatch, seen: Seen, index: int) -> None:
         """Leaves quantised probabilities times V's scales. The sum goes into the token scale."""
-        (own, _, scales), (start, length) = self._cohort(index), self._seen(batch)
+        (own, _, _, scales), length = self._cohort(index), seen.length
         scores = own.scores.columns(0, length).grouped(self.cohort_size)
         peak, scale = (it.grouped(self.cohort_size) for it in (own.peak, own.scale))
-        value_scales = L2Rows(scales.below(1).reg, 0, length)
+        mask = {"flags": VectorFlags.causal, "window": self.window}
+        if self.shape.sub_batches == 1:
+            mask |= {"flags": VectorFlags.causal | VectorFlags.tree}
+            mask |= {"list_at": batch.lists.hidden + seen.row}
 
         def masked(opcode: Opcode, b: L2Rows | float, first: Value = 0, **options: Any) -> None:
             """Of the scores from block `first` on."""
             place = {"src_reg": scores.reg + first * (BLOCK // LANES)}
-            place |= {"length": length - first * BLOCK}
-            mask = {"visible": batch.visible - start - first * BLOCK, "window": self.window}
-            options |= {"row": peak, "flags": VectorFlags.causal}
-            batch.vector(opcode, scores, b, **place, **mask, **options)
+            place |= {"length": length - first * BLOCK, "visible": seen.visible - first * BLOCK}
+            batch.vector(opcode, scores, b, row=peak, **place, **mask, **options)
 
         batch.step("softmax")
         if self.settles:
@@ -256,31 +310,32 @@ class AttentionLowering(BlockLowering):
             masked(Opcode.CVO_REDUCE_MAX, peak, first_open, factor=-1.0)
         else:
             masked(Opcode.CVO_REDUCE_MAX, 0.0, factor=-1.0)
-        masked(Opcode.CVO_EXP_SCALE, value_scales, to=scores)
+        masked(Opcode.CVO_EXP_SCALE, L2Rows(scales.reg, 0, length), to=scores)
         batch.vector(Opcode.CVO_QUANT, scores, peak, to=scores, row=scale)
         # The sum is the second value of the peak's word.
         batch.vector(Opcode.CVO_RECIP, peak, scale, to=scale, flags=VectorFlags.swap_pairs)
 
-    def _mix(self, batch: SubBatch, index: int) -> None:
+    def _mix(self, batch: SubBatch, seen: Seen, index: int) -> None:
         layout = CacheLayout(self.block, batch.ddr.slots)
-        (own, head, _), (start, length) = self._cohort(index), self._seen(batch)
+        own, head, _, _ = self._cohort(index)
         values = MatmulWeights(
-            batch.state.after(layout.values(head) + start * BLOCK),
+            batch.state.after(layout.values(head)),
             VALUES,
             self.width // BLOCK,
-            units(length, GROUP),
+            units(seen.length, GROUP),
             block_stride_lines=layout.slots * BLOCK // LINE_BYTES,
             group_stride_lines=VALUES.lines,
         )
-        results = L2Rows(self._results.select(index, 1).reg, self.width // LANES)
+        results = L2Rows(self._results.select(index, 1).below(seen.row).reg, self.width // LANES)
         batch.step("mix")
         batch.matmul(
             values,
             own.scores,
             results,
             token_scales=own.scale,
-            peaks=self._result_peaks.select(index, 1),
+            peaks=self._result_peaks.select(index, 1).below(seen.row),
             rows=batch.tokens * self.cohort_size,
+            **seen.pages._asdict(),
         )
 
     @property

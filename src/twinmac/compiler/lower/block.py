@@ -37,15 +37,18 @@ class BlockLowering(ABC):
 
     keeps_sfu_busy: ClassVar[bool] = False
     """More than the array. The scheduler puts such a block beside one that does not."""
-    is_cramped = False
-    """L2 was too small for it to keep both busy at once. A plan with fewer rows may be faster."""
+    cramp = 0
+    """L2 was too small for it to fill the array (1), or even to keep both busy at once (2). A plan
+    with fewer rows may be faster."""
+    round_tokens: int | None = None
+    """The most that it takes in one round of a loop."""
 
     @abstractmethod
     def __init__(self, block: Any, hidden_size: int, l2: Allocator, shape: "Shape") -> None: ...
 
     @staticmethod
     def state_bytes(block: Any, slots: int) -> int:
-        """For one sequence: a multiple of 64."""
+        """For a pool of so many slots: a multiple of 64."""
         return 0
 
     @staticmethod

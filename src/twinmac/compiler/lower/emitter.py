@@ -23,6 +23,13 @@ class DdrRef(NamedTuple):
         return DdrRef(self.symbol, self.offset + size_bytes)
 
 
+class Listed(NamedTuple):
+    """A list in the argument registers, and the number that its entries lie below."""
+
+    list_at: Value
+    list_limit: int
+
+
 class MatmulWeights(NamedTuple):
     """The units that a matmul reads from DDR."""
 
@@ -136,7 +143,13 @@ class Emitter:
         )
 
     def load(
-        self, source: DdrRef, to: L2Rows, rows: Value, lines: Value, pitch_bytes: int = 0
+        self,
+        source: DdrRef,
+        to: L2Rows,
+        rows: Value,
+        lines: Value,
+        pitch_bytes: int = 0,
+        **fields: Value,
     ) -> None:
         self.emit(
             Opcode.LOAD,
@@ -146,6 +159,7 @@ class Emitter:
             ddr_pitch_lines=pitch_bytes // LINE_BYTES,
             dest_reg=to.reg,
             dest_pitch=to.pitch,
+            **fields,
         )
 
     def load_vector(self, source: DdrRef, to: L2Rows, length: int) -> None:
@@ -158,6 +172,10 @@ class Emitter:
             table.after(first * row_bytes), to, self.tokens, row_bytes // LINE_BYTES, row_bytes
         )
 
+    def gather_rows(self, table: DdrRef, indices: Listed, row_bytes: int, to: L2Rows) -> None:
+        """For each token, the row of a table that a list names."""
+        self.load(table, to, self.tokens, row_bytes // LINE_BYTES, row_bytes, **indices._asdict())
+
     def store(
         self,
         source: L2Rows,
@@ -165,13 +183,12 @@ class Emitter:
         row_bytes: int,
         pitch_bytes: int,
         plane_bytes: int = 0,
-        flags: int = 0,
+        **fields: Value,
     ) -> None:
         """Each of `source`'s heads is a plane, with a row for each token."""
         self.emit(
             Opcode.STORE,
             target,
-            flags=flags,
             rows=self.tokens,
             row_bytes=row_bytes,
             ddr_plane_bytes=plane_bytes,
@@ -180,4 +197,5 @@ class Emitter:
             src_reg=source.reg,
             src_plane=source.step,
             src_pitch=source.pitch,
+            **fields,
         )

@@ -1,5 +1,6 @@
 """Lower the final norm and the head."""
 
+from twinmac.compiler.expression import WANTED
 from twinmac.compiler.lower.emitter import DdrRef, MatmulWeights
 from twinmac.compiler.lower.sub_batch import SubBatch
 from twinmac.compiler.memory.ddr import HEAD_SLAB_BLOCKS
@@ -27,6 +28,8 @@ def last_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
 def all_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
     head, row_bytes = batch.graph.head, batch.ddr.logits_row_bytes
     batch.label = Label("final norm")
+    if batch.shape.loops:
+        batch.tokens = WANTED
     gain = buffers.gain if batch.graph.pre_norm_gains else None
     if gain:
         batch.load_vector(DdrRef("final_norm.gain"), gain, round_up(head.inputs, BLOCK))

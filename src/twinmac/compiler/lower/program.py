@@ -31,7 +31,7 @@ class ProgramLowering:
         if plan.shape.sub_batches == 2:
             parts = [(0, units(TOKENS, 2)), (units(TOKENS, 2), TOKENS // 2)]
         self.batches = [
-            SubBatch(assembler, ddr, plan.shape, buffers, first_row, tokens)
+            SubBatch(assembler, ddr, plan.shape, buffers, first_row, tokens, plan.round_tokens)
             for buffers, (first_row, tokens) in zip(plan.sub_batches, parts, strict=True)
         ]
 
@@ -95,9 +95,11 @@ class ProgramLowering:
         batch.step("input")
         batch.load_rows(DdrRef("input"), batch.first_row, row_bytes, own.residual)
         if self.graph.graph.learned_positions:
-            batch.load_rows(DdrRef("positions"), batch.position, row_bytes, own.branch)
+            batch.gather_rows(DdrRef("positions"), batch.positions, row_bytes, own.branch)
             batch.vector(Opcode.CVO_ADD, own.residual, own.branch, to=own.residual, row=own.peak)
         else:
             batch.vector(Opcode.CVO_REDUCE_ABSMAX, own.residual, row=own.peak)
         for table, rows in own.tables.items():
-            batch.load_rows(DdrRef(self.ddr.tables[table]), batch.position, 2 * table.length, rows)
+            batch.gather_rows(
+                DdrRef(self.ddr.tables[table]), batch.positions, 2 * table.length, rows
+            )

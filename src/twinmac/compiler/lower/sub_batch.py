@@ -1,21 +1,32 @@
 """The steps that blocks and the head have in common, for one sub-batch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from twinmac.compiler.assembler import Assembler
-from twinmac.compiler.expression import POSITION, SEQUENCE, SLOT, VISIBLE, Value
-from twinmac.compiler.lower.block import lowering_of
-from twinmac.compiler.lower.emitter import DdrRef, Emitter, MatmulWeights
+from twinmac.compiler.expression import FIRST_ROW, POSITION, ROUNDS, TOKENS, Runs, Value
+from twinmac.compiler.lower.emitter import DdrRef, Emitter, Listed, MatmulWeights
 from twinmac.compiler.memory.ddr import DdrMap
 from twinmac.compiler.memory.l2 import L2Rows
+from twinmac.compiler.memory.lists import Lists
 from twinmac.compiler.memory.plan import Shape, SubBatchBuffers
 from twinmac.models.blocks.block import Block
+from twinmac.spec.instruction import PLAIN_ARGUMENTS
 from twinmac.spec.isa import Opcode, VectorFlags
 from twinmac.spec.layout import BLOCK, LANES, ceil_div
 from twinmac.spec.program import Label
 
 PIECES = 6
 """With two sub-batches a matmul is cut in this many pieces, for the other's to go between."""
+
+
+class Stretch(NamedTuple):
+    """Its first row within the sub-batch, and that row's slot. `PAGES` is its page table."""
+
+    row: Value
+    slot: Value
 
 
 class SubBatch(Emitter):
@@ -29,21 +40,39 @@ class SubBatch(Emitter):
         buffers: SubBatchBuffers,
         first_row: Value,
         tokens: Value,
+        round_tokens: int = 1,
     ) -> None:
         super().__init__(assembler, shape.engine, tokens)
         self.ddr, self.graph, self.shape, self.buffers = ddr, ddr.graph, shape, buffers
         self.first_row = first_row
-        self.position, self.slot, self.visible = (
-            it + first_row for it in (POSITION, SLOT, VISIBLE)
-        )
+        self.lists = lists = Lists.of(shape.tokens)
+        self.positions = Listed(lists.positions + first_row, ddr.context)
+        self.places = Listed(lists.places + first_row, ddr.slots)
+        self.round_tokens = round_tokens
 
     def enter(self, layer: int, block: Block, vectors: dict[str, L2Rows]) -> None:
         """Go on to a block. `vectors` are its layer's scales, biases and gains."""
         self.label, self.block, self.vectors = Label("", layer), block, vectors
         self.matrices = self.graph.layers[layer].matrices
-        sequence = SEQUENCE if self.assembler.runs.sequences > 1 else 0
-        state_bytes = lowering_of(block).state_bytes(block, self.ddr.slots)
-        self.state = self.in_layer(f"{block.kind}.state").after(sequence * state_bytes)
+        self.state = self.in_layer(f"{block.kind}.state")
+
+    @contextmanager
+    def each_stretch(self) -> Iterator[Stretch]:
+        """What is emitted within runs for each stretch of consecutive slots of one sequence."""
+        if not self.shape.loops:
+            yield Stretch(0, POSITION + self.first_row)
+            return
+        runs = Runs(
+            range(1, min(self.round_tokens, self.shape.slots) + 1),
+            0,
+            self.shape.slots,
+            self.shape.rows,
+        )
+        frame, whole = self.lists.descriptors - PLAIN_ARGUMENTS, self.tokens
+        with self.assembler.loop(ROUNDS, runs, frame, self.label):
+            self.tokens = TOKENS
+            yield Stretch(FIRST_ROW, POSITION)
+        self.tokens = whole
 
     @staticmethod
     def in_layer(name: str) -> DdrRef:

@@ -12,7 +12,7 @@ from twinmac.errors import TwinmacError
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.spec.isa import SEGMENTS
-from twinmac.spec.layout import BLOCK, logit_row_length, round_up
+from twinmac.spec.layout import BLOCK, PAGE_SLOTS, logit_row_length, round_up
 
 SEGMENT_BYTES = 256 << 20
 """A segment is one DMA buffer. Only a model too large for the board gets longer ones."""
@@ -39,15 +39,15 @@ class Segment(NamedTuple):
 class DdrMap:
     """`symbols` has the address of each section, and of these:
 
-    - `layers.N.KIND.state`: a block's state for each sequence in turn.
+    - `layers.N.KIND.state`: a block's part of the pool, which has `slots`.
     - `input`: a BF16 row for each token of a batch, padded to whole blocks.
     - `logits`: the same, with the maxima that `spec.layout.SPAN` describes.
     - `tables.I` and `layers.N.KIND.table`: a BF16 row for each position.
     """
 
-    def __init__(self, graph: DeviceGraph, context: int, sequences: int, batch_tokens: int) -> None:
-        self.graph, self.context = graph, context
-        self.slots = round_up(context, BLOCK)
+    def __init__(self, graph: DeviceGraph, context: int, pages: int, batch_tokens: int) -> None:
+        self.graph, self.context, self.batch_tokens = graph, context, batch_tokens
+        self.pages, self.slots = pages, pages * PAGE_SLOTS
         self.input_row_bytes = 2 * round_up(graph.graph.hidden_size, BLOCK)
         self.logits_row_bytes = 2 * logit_row_length(graph.head.outputs)
         self.tables = {table: f"tables.{index}" for index, table in enumerate(shared_tables(graph))}
@@ -64,7 +64,7 @@ class DdrMap:
         self.segments = _cut(
             {
                 WEIGHTS: _image_pieces(graph),
-                STATE: [{name: sequences * size} for name, size in states.items() if size],
+                STATE: [{name: size} for name, size in states.items() if size],
                 EXCHANGE: [{name: batch_tokens * size for name, size in exchange.items()}],
                 TABLES: [{name: 2 * context * length} for name, length in tables.items() if length],
             }

@@ -16,7 +16,7 @@ def block_words(length: int) -> int:
 class L2Rows:
     """For each token, `heads` rows of `length` values. Rows of one value are row scalars."""
 
-    reg: int
+    reg: Value
     pitch: int
     length: Value = 1
     heads: int = 1
@@ -37,7 +37,7 @@ class L2Rows:
         """A matmul's consecutive rows as `heads` for each token."""
         return replace(self, pitch=self.pitch * heads, heads=heads, step=self.pitch)
 
-    def below(self, rows: int) -> "L2Rows":
+    def below(self, rows: Value) -> "L2Rows":
         return replace(self, reg=self.reg + rows * self.pitch)
 
 

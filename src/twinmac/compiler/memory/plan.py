@@ -27,6 +27,11 @@ class Shape:
     def tokens(self) -> int:
         return self.sub_batches * self.rows
 
+    @property
+    def loops(self) -> bool:
+        """Whether it takes any rows, a stretch of them in each round of a loop, or a plain text."""
+        return self.sub_batches == 1 and self.rows > 1
+
 
 class SubBatchBuffers:
     """What a sub-batch keeps from one block to the next."""
@@ -87,4 +92,5 @@ class L2Plan:
                 )
                 l2.top = max(l2.top, own.top)
         self.fits = min(l2.free_words, head.free_words) >= 0
-        self.is_cramped = any(it.is_cramped for it in self.lowerings.values())
+        self.cramp = max(it.cramp for it in self.lowerings.values())
+        self.round_tokens = min(it.round_tokens or shape.rows for it in self.lowerings.values())

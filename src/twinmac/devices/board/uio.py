@@ -56,6 +56,9 @@ class Uio:
     def write_register(self, offset: int, value: int) -> None:
         self._registers[offset // 4] = value
 
+    def write_registers(self, offset: int, indices: np.ndarray, values: np.ndarray) -> None:
+        self._registers[indices + offset // 4] = values
+
     host_seconds = staticmethod(time.perf_counter)
 
     def wait(self, seconds: float) -> bool:

@@ -1,6 +1,5 @@
 """The emulator as a device: its memories and a run."""
 
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -14,7 +13,7 @@ from twinmac.spec import isa
 from twinmac.spec.config import Hardware
 from twinmac.spec.functions import Function, table
 from twinmac.spec.layout import BLOCK, WORD_BYTES, zero_lines
-from twinmac.spec.program import DeviceFaultError, Fault, Program, require_arguments
+from twinmac.spec.program import Arguments, DeviceFaultError, Fault, Program, require_arguments
 
 _NOTHING = np.empty(0, np.uint8)
 
@@ -85,7 +84,7 @@ class Emulator:
 
     read = Device.read
 
-    def run(self, program: Program, arguments: Sequence[int] = ()) -> None:
+    def run(self, program: Program, arguments: Arguments = ()) -> None:
         program.require_loadable(self.hardware.hash)
         machine = self._machine
         machine["code"] = np.frombuffer(program.code, np.uint8).ctypes.data

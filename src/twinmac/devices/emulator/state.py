@@ -6,8 +6,8 @@ import numpy as np
 
 from twinmac.spec import isa
 from twinmac.spec.config import GemmConfig, Hardware
-from twinmac.spec.instruction import Format, Unit
-from twinmac.spec.layout import BLOCK, LANES, LINE_BYTES
+from twinmac.spec.instruction import COMMON, Format, Unit
+from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES
 
 MAX_ROWS = GemmConfig(arrays=4).max_rows
 TASK_ROWS = 32
@@ -22,7 +22,7 @@ LIMITS = tuple(Hardware().limits)
 def members(form: Format) -> list[str]:
     """What decoding an instruction of this format gives."""
     fields = (field.name for field in form.offsets)
-    return list(dict.fromkeys(["unit", "sends", "takes", *fields, *form.flags, *form.implied]))
+    return list(dict.fromkeys(["unit", *COMMON, *fields, *form.flags, *form.implied]))
 
 
 def _integers(*names: str) -> list[tuple[str, str]]:
@@ -58,6 +58,7 @@ MACHINE = np.dtype(
 PROGRESS = np.dtype(
     [
         *_integers("counter", "tasks_left", "fifo_length"),
+        *_integers("body_start", "body_end", "rounds_left", "repeats", "frame", "frame_step"),
         ("issued", "i8", len(Unit)),
     ]
 )
@@ -67,11 +68,12 @@ PAUSED = -1
 """What the interpreter returns in place of a `Fault` when it has more to do."""
 
 # A *scratch* is one thread's own memory. These are the offsets of its parts.
-TICKET, FINISHED, PACKED_KEY, SUMS, PEAKS, VALUES, PACKED, SCRATCH_BYTES = accumulate(
+TICKET, FINISHED, PACKED_KEY, NIBBLES, SUMS, PEAKS, VALUES, PACKED, SCRATCH_BYTES = accumulate(
     [
         2 * LINE_BYTES,  # the claims dealt to the thread
         2 * LINE_BYTES,  # the leader's counts the claims that followers have finished
         2 * LINE_BYTES,  # the operation and band whose activations are packed
+        BLOCK * GROUP // 2,  # a tile's weights, widened from fewer bits
         TASK_ROWS * BLOCK * 8,  # a task's sums
         MAX_ROWS * LANES * 4,  # the largest magnitudes in each row of a matmul
         (isa.MAX_COUNT + 1) * 4,  # a row of a vector operation

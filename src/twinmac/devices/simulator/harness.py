@@ -123,6 +123,12 @@ class Harness:
     def write_register(self, offset: int, value: int) -> None:
         self._clocked("write", offset, value)
 
+    def write_registers(self, offset: int, indices: np.ndarray, values: np.ndarray) -> None:
+        start_s, before_s = time.perf_counter(), self._simulating_s
+        for index, value in zip(indices.tolist(), values.tolist(), strict=True):
+            self.write_register(offset + 4 * index, value)
+        self._simulating_s = before_s + time.perf_counter() - start_s
+
     def wait(self, seconds: float) -> bool:
         cycles = math.ceil(seconds * self.axi_hz)
         return any(

@@ -11,9 +11,9 @@ from twinmac.devices.driver import WATCHDOG_CYCLES, Driver, check_identity
 from twinmac.devices.simulator.build import simulator_library
 from twinmac.devices.simulator.harness import Conditions, Harness
 from twinmac.spec.config import Hardware
-from twinmac.spec.instruction import INSTRUCTION_BYTES, Unit
-from twinmac.spec.isa import FORMATS, Opcode
-from twinmac.spec.program import Program, Report, Span
+from twinmac.spec.instruction import Unit
+from twinmac.spec.program import Report, Span
+from twinmac.spec.table import Table, decode
 
 
 class Simulator(Driver):
@@ -45,20 +45,20 @@ class Simulator(Driver):
         super().start(launch)
 
     def wait(self) -> Report:
-        report, (program, _, trace) = super().wait(), self._launch
+        report, (program, arguments, trace) = super().wait(), self._launch
         if trace:
-            report = replace(report, spans=_spans(program, self.harness.events()))
+            report = replace(
+                report, spans=_spans(decode(program, arguments), self.harness.events())
+            )
             self._interrupted_s = self.harness.host_seconds()  # A real host has no trace to read.
         return report
 
 
-def _spans(program: Program, events: NDArray[np.uint64]) -> tuple[Span, ...]:
+def _spans(table: Table, events: NDArray[np.uint64]) -> tuple[Span, ...]:
     """Each unit works in order, so its n-th start and n-th finish are its n-th instruction's."""
-    units = [FORMATS[Opcode(opcode)].unit for opcode in program.code[::INSTRUCTION_BYTES]]
     cycles, bits = events.T
-    spans = []
+    times = np.empty((len(table), 2), np.int64)
     for unit in Unit:
-        instructions = [index for index, owner in enumerate(units) if owner == unit]
-        starts, ends = (cycles[bits >> (2 * unit + end) & 1 == 1].tolist() for end in (0, 1))
-        spans += [Span(*span) for span in zip(instructions, starts, ends, strict=True)]
-    return tuple(sorted(spans, key=lambda span: span.instruction))
+        for end in (0, 1):
+            times[table["unit"] == unit, end] = cycles[bits >> (2 * unit + end) & 1 == 1]
+    return tuple(map(Span, table["instruction"].tolist(), *times.T.tolist()))

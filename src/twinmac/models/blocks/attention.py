@@ -19,6 +19,8 @@ from twinmac.models.blocks.block import (
     Rotatable,
     Scope,
 )
+from twinmac.models.rows import IN_ORDER, Row
+from twinmac.spec.layout import GROUP
 
 _QUERY_BLOCK = 128
 
@@ -76,9 +78,9 @@ class Attention(Block):
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
         if scope.state is not None:
             keys, values = scope.state.swapaxes(0, 1)
-            new, seen = slice(first.slot, first.slot + tokens), first.visible + tokens - 1
+            new, seen = _places(first, tokens)
             keys[:, :, new], values[:, :, new] = k, v
-            k, v = (np.asarray(it[:, :, :seen], np.float32) for it in (keys, values))
+            k, v = (np.asarray(it[:, :, seen], np.float32) for it in (keys, values))
         return scope.linear("o", attention(q, k, v, self.score_scale, self.window))
 
     def stored(self) -> dict[str, Any]:
@@ -92,6 +94,16 @@ class Attention(Block):
         heads, kv_heads, size = shape
         rope = Rope(tuple(rope[0]), rope[1]) if rope else None
         return cls(heads, kv_heads, size, scale, rope, window, qk_norm)
+
+
+def _places(first: Row, tokens: int) -> tuple[Any, Any]:
+    """In the pool: those of some rows that follow one another, and all that the last one sees."""
+    end = first.slot + tokens
+    if first.pages is IN_ORDER and not first.hidden:
+        return slice(first.slot, end), slice(end)
+    hidden = [first.slot // GROUP * GROUP + it for it in range(GROUP) if first.hidden >> it & 1]
+    seen = [first.place(slot) for slot in range(end) if slot not in hidden]
+    return seen[-tokens:], seen
 
 
 def apply_rope(x: Floats, rope: Rope, start: int) -> Floats:

@@ -4,22 +4,36 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from amaranth import Cat, Module, Value
-from amaranth.lib import data, wiring
+from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth.lib import data
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import delay
-from twinmac.rtl.interfaces import INDEX_BITS, LINE_BITS, instruction_layout
+from twinmac.rtl.interfaces import (
+    COUNT_BITS,
+    INDEX_BITS,
+    LINE_BITS,
+    ArgumentRead,
+    instruction_layout,
+)
 from twinmac.spec import isa
 from twinmac.spec.config import Hardware
-from twinmac.spec.instruction import ARGUMENTS, DYNAMIC_OFFSET_BYTES, Fields, Format, Unit
+from twinmac.spec.instruction import (
+    ARGUMENTS,
+    DYNAMIC_BYTES,
+    DYNAMIC_OFFSET_BYTES,
+    PLAIN_ARGUMENTS,
+    SELECTORS,
+    WAITED_FOR,
+    WAITS,
+    Fields,
+    Format,
+    Unit,
+)
 
-ArgumentLookup = wiring.Signature({"number": Out(range(ARGUMENTS)), "value": In(32)})
-"""`value` is one LUT memory from `number`."""
-
-UnitCounts = data.ArrayLayout(INDEX_BITS, len(Unit))
+UnitCounts = data.ArrayLayout(COUNT_BITS, len(Unit))
 
 
 def _fields(form: Format, bits: Value) -> Any:
@@ -29,45 +43,75 @@ def _fields(form: Format, bits: Value) -> Any:
 
 
 class Decoder(Component):
-    """Adds an instruction's arguments and checks it. Hold `bits` steady for `LATENCY` clocks.
+    """Adds an instruction's arguments and checks it. Hold `bits` from `start` until it is used.
 
-    Then each format has a port with the instruction in that format, and `is_<format>` is high for
-    the right one, or for none if the instruction is malformed. `dispatched` counts each unit's
-    earlier instructions: a wait for more than those could never end.
+    `done` pulses about 20 clocks on. Then each format has a port with the instruction in that
+    format, and `is_<format>` is high for the right one, or for none if the instruction is
+    malformed. Loops have moved the arguments on by `frame` and the waits by `repeated`.
+    `dispatched` counts each unit's earlier instructions: a wait for more could never end.
     """
 
-    LATENCY = 6
+    CHECK_CLOCKS = 3
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         super().__init__(
             {
+                "start": In(1),
+                "done": Out(1),
                 "bits": In(LINE_BITS),
                 "index": In(INDEX_BITS),
+                "frame": In(range(ARGUMENTS)),
+                "repeated": In(UnitCounts),
                 "dispatched": In(UnitCounts),
-                "arguments": Out(ArgumentLookup).array(4),
+                "arguments": Out(ArgumentRead),
                 "waits": Out(UnitCounts),
-                "stream_after": Out(INDEX_BITS),
+                "stream_after": Out(COUNT_BITS),
                 **{form.name: Out(instruction_layout(form)) for form in isa.ALL_FORMATS},
                 **{f"is_{form.name}": Out(1) for form in isa.ALL_FORMATS},
             }
         )
 
+    def _look_up(self, m: Module, header: Any) -> list[Signal]:
+        """Each dynamic field's argument. The last is asked for first, and moves down the chain."""
+        number, value = self.arguments.number, self.arguments.value
+        asking, answered = Signal(len(SELECTORS)), Signal(len(SELECTORS))
+        m.d.sync += asking.eq(Cat(self.start, asking))
+        named = Signal(8, reset_less=True)
+        for asks, selector in zip(asking, reversed(SELECTORS), strict=True):
+            with m.If(asks):
+                m.d.sync += named.eq(getattr(header, selector.name))
+        # There are fewer of them than may be in flight, so the port is always ready.
+        m.d.comb += [number.valid.eq(delay(m, asking.any(), 2, reset=True)), value.ready.eq(1)]
+        m.d.sync += number.payload.eq(named + Mux(named >= PLAIN_ARGUMENTS, self.frame, 0))
+
+        chain = [Signal(8 * size, name="argument", reset_less=True) for size in DYNAMIC_BYTES]
+        with m.If(self.start):
+            m.d.sync += answered.eq(1)
+        with m.If(value.valid):
+            m.d.sync += answered.eq(answered << 1)
+            m.d.sync += [
+                to.eq(source) for to, source in zip(chain, [value.payload, *chain], strict=False)
+            ]
+        complete = value.valid & answered[-1]
+        m.d.comb += self.done.eq(delay(m, complete, 1 + self.CHECK_CLOCKS, reset=True))
+        return chain
+
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        raw = delay(m, self.bits)
-        header, start = _fields(isa.MATMUL, raw), 8 * DYNAMIC_OFFSET_BYTES
-        dynamic = []
-        for slot, lookup in enumerate(self.arguments):
-            m.d.comb += lookup.number.eq(getattr(header, f"argument_{slot}"))
-            field = raw[start:].word_select(slot, 32)
-            dynamic.append(delay(m, (field + delay(m, lookup.value))[:32]))
-        bits = Cat(raw[:start], dynamic, raw[start + 32 * len(dynamic) :])
+        header, at = _fields(isa.MATMUL, self.bits), 8 * DYNAMIC_OFFSET_BYTES
+        parts = [self.bits[:at]]
+        for argument in self._look_up(m, header):
+            field, at = self.bits[at : at + len(argument)], at + len(argument)
+            parts.append(delay(m, (field + argument)[: len(field)], name="dynamic"))
+        bits = Cat(parts, self.bits[at:])
 
-        waits = [getattr(header, f"wait_{unit.name.lower()}") for unit in Unit]
-        m.d.comb += [self.waits.eq(Cat(waits)), self.stream_after.eq(header.stream_after)]
-        can_end = [delay(m, wait <= self.dispatched[u]) for u, wait in enumerate(waits)]
-        can_end.append(delay(m, header.stream_after <= self.dispatched[Unit.STORE]))
+        can_end = []
+        for wait, unit, out in zip(
+            WAITS, WAITED_FOR, [*self.waits, self.stream_after], strict=True
+        ):
+            m.d.sync += out.eq(getattr(header, wait.name) + self.repeated[unit])
+            can_end.append(delay(m, out <= self.dispatched[unit]))
 
         for form in isa.ALL_FORMATS:
             fields, out = _fields(form, bits), getattr(self, form.name)

@@ -11,18 +11,19 @@ from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.resets import add_with_own_reset
 from twinmac.rtl.blocks.streams import delay
-from twinmac.rtl.control.decode import ArgumentLookup, Decoder, UnitCounts
+from twinmac.rtl.control.decode import Decoder, UnitCounts
+from twinmac.rtl.control.fetch import Fetch, ProgramPort
+from twinmac.rtl.control.loop import ProgramCounter
 from twinmac.rtl.control.queue import Queue
-from twinmac.rtl.interfaces import INDEX_BITS, instruction_layout, of_weights
+from twinmac.rtl.interfaces import INDEX_BITS, ArgumentRead, instruction_layout, of_weights
 from twinmac.rtl.matrix.feed import FeedJob, Target
 from twinmac.rtl.matrix.unit import MatrixInstruction
 from twinmac.rtl.memory.stream import StreamJob
-from twinmac.rtl.memory.weight_buffer import CheckedLine
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import Unit
 from twinmac.spec.isa import STORE, VECTOR, Opcode
 from twinmac.spec.layout import LINE_BYTES
-from twinmac.spec.weights import INT4
+from twinmac.spec.weights import VALUES
 
 _UNIT_SHAPES = {
     "matrix": MatrixInstruction,
@@ -32,11 +33,11 @@ _UNIT_SHAPES = {
 
 
 class Dispatcher(Component):
-    """An instruction every ten clocks or so, as long as its queue has room.
+    """An instruction every 25 clocks or so, as long as its queue has room.
 
     A matrix instruction also gives a job to the weight stream and one to the feed, which both run
     ahead of it. `index` is the instruction in hand, and `malformed` or `unreadable` its fault.
-    `complete` rises when `length` instructions have been dispatched and have finished.
+    `complete` rises when all `length` instructions have been dispatched and have finished.
     """
 
     def __init__(self, hardware: Hardware) -> None:
@@ -44,9 +45,9 @@ class Dispatcher(Component):
         shapes = {**_UNIT_SHAPES, "stream": StreamJob, "feed": FeedJob}
         super().__init__(
             {
-                "instructions": In(stream.Signature(CheckedLine)),
+                "program": In(ProgramPort),
                 "length": In(INDEX_BITS),
-                "arguments": Out(ArgumentLookup).array(4),
+                "arguments": Out(ArgumentRead),
                 **{name: Out(stream.Signature(shape)) for name, shape in shapes.items()},
                 "done": In(len(Unit)),
                 "blocked": Out(len(Unit)),
@@ -61,9 +62,17 @@ class Dispatcher(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         m.submodules.decoder = new = Decoder(self.hardware)
-        for inner, outer in zip(new.arguments, self.arguments, strict=True):
-            wiring.connect(m, inner, wiring.flipped(outer))
-        m.d.comb += [new.bits.eq(self.instructions.payload.data), new.index.eq(self.index)]
+        m.submodules.counter = counter = ProgramCounter()
+        wiring.connect(m, new.arguments, wiring.flipped(self.arguments))
+        m.d.comb += [
+            *(it.eq(counter.index) for it in (self.index, self.program.index, new.index)),
+            new.bits.eq(self.program.instruction.data),
+            new.frame.eq(counter.frame),
+            new.repeated.eq(counter.repeated),
+            counter.length.eq(self.length),
+            counter.loop.eq(new.loop),
+            counter.enters.eq(new.is_loop),
+        ]
 
         queues = {name: Queue(shape, len(Unit)) for name, shape in _UNIT_SHAPES.items()}
         queues |= {"stream": Queue(StreamJob, 1), "feed": Queue(FeedJob, 0)}
@@ -78,6 +87,7 @@ class Dispatcher(Component):
                 queue.waits.eq(new.waits),
                 queue.finished.eq(finished),
                 self.blocked[unit].eq(queue.blocked),
+                counter.given[unit].eq(queue.i.valid),
             ]
             with m.If(queue.i.valid):
                 m.d.sync += new.dispatched[unit].eq(new.dispatched[unit] + 1)
@@ -99,42 +109,48 @@ class Dispatcher(Component):
         wanted = dict.fromkeys(("matrix", "stream", "feed"), is_matrix)
         wanted |= {"vector": new.is_vector, "store": new.is_store}
         has_room = delay(m, Cat(queue.i.ready for queue in queues.values()).all())
-        known = Cat(is_matrix, new.is_vector, new.is_store).any()
-        error = delay(m, self.instructions.payload.error)
+        known = Cat(is_matrix, new.is_vector, new.is_store, new.is_loop & counter.may_enter).any()
+        error = delay(m, self.program.instruction.error)
         at_end = delay(m, self.index == self.length, reset=True)
 
-        age, takes = Signal(range(new.LATENCY + 1)), self.instructions.ready
-        decoded = age == new.LATENCY
-        accepts = decoded & known & ~error & has_room & ~at_end
+        waiting, decoded, read = Signal(init=1), Signal(), self.program.read
+        accepts = decoded & known & ~error & has_room
+        m.d.comb += new.start.eq(delay(m, read, Fetch.latency - 1, reset=True))
         m.d.sync += [
-            takes.eq(accepts),
-            self.unreadable.eq(decoded & ~at_end & error),
-            self.malformed.eq(decoded & ~at_end & ~error & ~known),
+            read.eq(waiting & self.program.present & ~at_end),
+            waiting.eq(
+                waiting & ~(self.program.present & ~at_end)
+                | delay(m, counter.advance, counter.latency, reset=True)
+            ),
+            decoded.eq(new.done | decoded & ~accepts),
+            counter.advance.eq(accepts),
+            self.unreadable.eq(decoded & error),
+            self.malformed.eq(decoded & ~error & ~known),
             *(queue.i.valid.eq(accepts & wanted[name]) for name, queue in queues.items()),
         ]
-        with m.If(accepts | takes | ~self.instructions.valid):
-            m.d.sync += age.eq(0)
-        with m.Elif(~decoded):
-            m.d.sync += age.eq(age + 1)
-        with m.If(takes):
-            m.d.sync += self.index.eq(self.index + 1)
 
         caught_up = Cat(delay(m, finished[unit] == new.dispatched[unit]) for unit in Unit)
         m.d.sync += self.complete.eq(at_end & caught_up.all())
         return m
 
     def _describe_reads(self, m: Module, new: Decoder, read: Any, feed: Any) -> None:
-        """What a matrix instruction needs from DDR. A `LOAD`'s rows take the place of blocks."""
+        """What a matrix instruction needs from DDR. A `LOAD`'s planes and rows take the places of
+        blocks and groups."""
         matmul, load, extent = new.matmul, new.load, read.extent
         m.d.comb += [read.index.eq(self.index), feed.index.eq(self.index), feed.extent.eq(extent)]
+        planes = delay(m, load.more_planes + 1, name="planes")
         with m.If(new.is_load):
             m.d.comb += [
-                extent.blocks.eq(load.rows),
-                extent.groups.eq(1),
+                extent.blocks.eq(planes),
+                extent.groups.eq(load.rows),
                 extent.lines.eq(load.lines),
                 read.segment.eq(load.segment),
                 read.offset_lines.eq(load.ddr_offset[exact_log2(LINE_BYTES) :]),
-                read.block_stride_lines.eq(load.ddr_pitch_lines),
+                read.block_stride_lines.eq(load.ddr_plane_lines),
+                read.group_stride_lines.eq(load.ddr_pitch_lines),
+                read.list_at.eq(load.list_at),
+                read.list_limit.eq(load.list_limit),
+                read.lists_groups.eq(1),
                 feed.target.eq(Target.L2),
             ]
         with m.Else():
@@ -146,7 +162,9 @@ class Dispatcher(Component):
                 read.offset_lines.eq(matmul.ddr_offset[exact_log2(LINE_BYTES) :]),
                 read.block_stride_lines.eq(matmul.block_stride_lines),
                 read.group_stride_lines.eq(matmul.group_stride_lines),
+                read.list_at.eq(matmul.list_at),
+                read.list_limit.eq(matmul.list_limit),
+                *(it.eq(matmul.weights == VALUES.code) for it in (read.lists_groups, read.paired)),
                 feed.target.eq(Mux(matmul.opcode == Opcode.GEMV, Target.GEMV, Target.GEMM)),
-                feed.packed.eq(matmul.weights != INT4.code),
                 feed.format.eq(of_weights(matmul, lambda form: 1 << form.code)),
             ]

@@ -9,7 +9,7 @@ from amaranth.lib.wiring import In, Out
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Level
 from twinmac.rtl.blocks.streams import delay, fire
-from twinmac.rtl.interfaces import INDEX_BITS
+from twinmac.rtl.interfaces import COUNT_BITS
 from twinmac.rtl.primitives.ram import BlockRam
 
 DEPTH = 512
@@ -23,7 +23,7 @@ class Queue(Component):
     """
 
     def __init__(self, shape: Any, conditions: int) -> None:
-        counts = data.ArrayLayout(INDEX_BITS, conditions)
+        counts = data.ArrayLayout(COUNT_BITS, conditions)
         self.entry = data.StructLayout({"payload": shape, "waits": counts})
         super().__init__(
             {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
@@ -11,7 +11,7 @@ from amaranth.utils import exact_log2
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.crossing import synchronise
 from twinmac.rtl.blocks.streams import delay
-from twinmac.rtl.control.decode import ArgumentLookup
+from twinmac.rtl.control.arguments import ArgumentWrite
 from twinmac.rtl.control.monitor import RunState
 from twinmac.rtl.interfaces import INDEX_BITS
 from twinmac.rtl.memory.axi import LINE_ADDRESS_BITS
@@ -64,7 +64,7 @@ class Registers(Component):
                 "program_lines": Out(LINE_ADDRESS_BITS),
                 "program_length": Out(INDEX_BITS),
                 "segments": In(SegmentLookup).array(2),
-                "arguments": In(ArgumentLookup).array(4),
+                "arguments": Out(ArgumentWrite),
             }
         )
 
@@ -83,7 +83,7 @@ class Registers(Component):
             return bus.awready & (word[low:] == register.offset >> 2 + low)
 
         plain = {}
-        for name in ("program_low", "program_high", "program_length", "watchdog"):
+        for name in ("program_low", "program_high", "program_length", "watchdog", "last_argument"):
             plain[name] = Signal(32, name=name, init=REGISTERS[name].initial)
             with m.If(written(name) & ~busy):
                 m.d.sync += plain[name].eq(value)
@@ -94,24 +94,27 @@ class Registers(Component):
             state.watchdog.eq(plain["watchdog"]),
         ]
 
-        def table(name: str, lookups: Any, allowed: Value) -> list[Value]:
+        def table(name: str, lookups: Any) -> list[Value]:
             memory = Memory(shape=32, depth=REGISTERS[name].count, init=[])
             m.submodules[name] = memory
             write, reads = memory.write_port(), [memory.read_port(domain="comb") for _ in lookups]
             m.d.comb += [write.addr.eq(word), write.data.eq(value)]
-            m.d.comb += write.en.eq(written(name) & ~busy & allowed)
+            m.d.comb += write.en.eq(written(name) & ~busy)
             m.d.comb += [read.addr.eq(lookups[i].number) for i, read in enumerate(reads)]
             return [read.data for read in reads]
 
-        parts = (table(f"segment_{p}", self.segments, Const(1)) for p in ("low", "high", "bytes"))
+        parts = (table(f"segment_{p}", self.segments) for p in ("low", "high", "bytes"))
         for lookup, low, high, length in zip(self.segments, *parts, strict=True):
             m.d.comb += [
                 lookup.segment.base.eq(Cat(low, high)[_LINE_SHIFT:]),
                 lookup.segment.length.eq(length[_LINE_SHIFT:]),
             ]
-        not_zero = word[: len(self.arguments[0].number)].any()
-        values = table("argument", self.arguments, not_zero)
-        m.d.comb += [lookup.value.eq(v) for lookup, v in zip(self.arguments, values, strict=True)]
+        m.d.sync += [
+            self.arguments.enable.eq(written("argument") & ~busy),
+            self.arguments.number.eq(word),
+            self.arguments.value.eq(value),
+        ]
+        m.d.comb += self.arguments.last.eq(plain["last_argument"])
 
         control = delay(m, Mux(written("control"), value[: len(Control)], 0), reset=True)
         aborted = self._run(m, control, busy)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Array, Module, Mux, Signal
+from amaranth import Array, Cat, Module, Mux, Signal
 from amaranth.lib import data, enum, stream
 from amaranth.lib.wiring import In, Out
 
@@ -11,10 +11,12 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import INDEX_BITS, LINE_BITS, Faulting
-from twinmac.rtl.matrix.unpacker import FORMAT_BITS, Unpacker
+from twinmac.rtl.matrix.unpacker import Unpacker
+from twinmac.rtl.matrix.widener import Widener
 from twinmac.rtl.memory.stream import Extent, extent_walker
 from twinmac.rtl.memory.weight_buffer import CheckedLine
 from twinmac.rtl.primitives.clock_gate import add_gated
+from twinmac.spec.weights import WEIGHT_FORMATS
 
 
 class Target(enum.IntEnum, shape=2):
@@ -24,12 +26,13 @@ class Target(enum.IntEnum, shape=2):
 
 
 FeedJob = data.StructLayout(
-    {"extent": Extent, "target": Target, "packed": 1, "format": FORMAT_BITS, "index": INDEX_BITS}
+    {"extent": Extent, "target": Target, "format": len(WEIGHT_FORMATS), "index": INDEX_BITS}
 )
+"""`format` has a bit for each code, and none for a `LOAD`."""
 
 
 class Feed(Component):
-    """A line a clock, in order, with every `packed` format turned into tiles on the way.
+    """A line a clock, in order, with every other format turned into tiles on the way.
 
     It needs nothing from L2, so it runs ahead of the instructions as far as the engines' tile
     buffers let it. A line that DDR answered with an error is a fault of its instruction.
@@ -49,41 +52,49 @@ class Feed(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         job: Any = Signal.like(self.job.payload, reset_less=True)
-        unpacker, unpacking = Unpacker(), Signal()
-        awake = add_gated(m, "unpacker", unpacker, unpacking, self.clearing)
         m.submodules.walker = walker = extent_walker()
-        m.submodules.out = out = Fifo(
-            data.StructLayout({"line": LINE_BITS, "target": Target}), 16, unpacker.LATENCY + 2
-        )
+        unpackers = {"unpacker": Unpacker(), "widener": Widener()}
+        slack = max(it.LATENCY for it in unpackers.values()) + 2
+        layout = data.StructLayout({"line": LINE_BITS, "target": Target})
+        m.submodules.out = out = Fifo(layout, 16, slack)
 
-        extent, busy = self.job.payload.extent, Signal()
+        # A bit for each unpacker, and none for lines that pass as they are.
+        new, busy, way = self.job.payload, Signal(), Signal(len(unpackers))
+        new_way = Cat(
+            Cat(new.format[form.code] for form in it.FORMATS).any() for it in unpackers.values()
+        )
         m.d.comb += [
-            *walker.describe((extent.blocks, extent.groups, extent.lines)),
+            *walker.describe((new.extent.blocks, new.extent.groups, new.extent.lines)),
             walker.job.valid.eq(fire(self.job)),
             self.job.ready.eq(~busy),
-            unpacking.eq(busy & job.packed),
         ]
+        drained = (Cat(it.idle for it in unpackers.values()) | ~way).all()
         with m.If(~busy):
-            m.d.sync += [job.eq(self.job.payload), busy.eq(self.job.valid)]
-        with m.Elif(~walker.step.valid & (unpacker.idle | ~job.packed)):
+            m.d.sync += [job.eq(new), way.eq(new_way), busy.eq(self.job.valid)]
+        with m.Elif(~walker.step.valid & drained):
             m.d.sync += busy.eq(0)
 
         offered = self.lines.valid & walker.step.valid
-        taken = Mux(job.packed, unpacker.units.ready, out.has_slack)
+        taken, valid = out.has_slack, offered & out.has_slack
+        for chosen, (name, unit) in zip(way, unpackers.items(), strict=True):
+            awake = add_gated(m, name, unit, busy & chosen, self.clearing)
+            m.d.comb += [
+                unit.units.valid.eq(offered & chosen & awake),
+                unit.units.payload.eq(self.lines.payload.data),
+                unit.format.eq(job.format),
+                unit.room.eq(out.has_slack),
+            ]
+            taken = Mux(chosen, unit.units.ready & awake, taken)
+            valid = Mux(chosen, unit.tiles.valid, valid)
         m.d.comb += [
             self.lines.ready.eq(walker.step.valid & taken),
             walker.step.ready.eq(self.lines.valid & taken),
-            unpacker.units.valid.eq(offered & job.packed & awake),
-            unpacker.units.payload.eq(self.lines.payload.data),
-            unpacker.format.eq(job.format),
-            unpacker.room.eq(out.has_slack),
             self.fault.index.eq(job.index),
         ]
         m.d.sync += self.fault.valid.eq(offered & self.lines.payload.error)
 
-        valid = Mux(job.packed, unpacker.tiles.valid, offered & out.has_slack)
-        packed_next = Mux(busy, job.packed, self.job.payload.packed)
-        line = choose(m, "line", packed_next, [self.lines.payload.data, unpacker.tiles.payload])
+        sources = [self.lines.payload.data, *(it.tiles.payload for it in unpackers.values())]
+        line = choose(m, "line", Mux(busy, way, new_way), sources)
         m.d.comb += [
             out.i.valid.eq(delay(m, valid, reset=True)),
             out.i.payload.line.eq(line),

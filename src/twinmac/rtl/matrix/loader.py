@@ -22,7 +22,7 @@ from twinmac.spec.isa import LOAD
 
 
 class Loader(Component):
-    """Writes a word a clock. Give it the next instruction only after `done`."""
+    """Writes a word a clock. Give it the next instruction, a clock old, only after `done`."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -41,12 +41,15 @@ class Loader(Component):
         m.submodules.buffer = buffer = Fifo(LINE_BITS, 2)
         wiring.connect(m, wiring.flipped(self.lines), buffer.i)
         lines = buffer.o
-        m.submodules.walker = walker = Walker((16, 16), (L2_ADDRESS_BITS,))
+        m.submodules.walker = walker = Walker((16, 16, 16), (L2_ADDRESS_BITS,))
         upper_next = upper ^ fire(walker.step)
         halves = [lines.payload[:WORD_BITS], lines.payload[WORD_BITS:]]
         m.d.sync += upper.eq(upper_next)
         m.d.comb += [
-            *walker.describe((load.rows, load.lines << 1), (load.dest_reg, (load.dest_pitch, 1))),
+            *walker.describe(
+                (delay(m, load.more_planes + 1), load.rows, load.lines << 1),
+                (load.dest_reg, (load.dest_plane, load.dest_pitch, 1)),
+            ),
             walker.job.valid.eq(self.instruction.valid),
             walker.step.ready.eq(lines.valid & self.write.room),
             lines.ready.eq(upper & self.write.room),

@@ -1,4 +1,4 @@
-"""Turns every other weight format into tiles: so far, the pages of the KV cache."""
+"""Turns the pages of the KV cache into tiles."""
 
 from typing import Any
 
@@ -12,13 +12,22 @@ from twinmac.rtl.blocks.fifo import Level, lut_memory
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.interfaces import LINE_BITS, WORD_BITS
 from twinmac.spec.layout import BLOCK, GROUP
-from twinmac.spec.weights import INT4, VALUES, WEIGHT_FORMATS
+from twinmac.spec.weights import INT4, KEYS, VALUES, WEIGHT_FORMATS
 
-FORMAT_BITS = len(WEIGHT_FORMATS)
-"""One for each format, by code."""
 ROTATE_LATENCY = 3
 _CHANNELS_PER_LINE = 4
 _BANK_SETS = 8
+
+
+def unpacker_signature() -> dict[str, Any]:
+    """`format` has a bit for each code, and is held until `idle`."""
+    return {
+        "units": In(stream.Signature(LINE_BITS)),
+        "format": In(len(WEIGHT_FORMATS)),
+        "tiles": Out(stream.Signature(LINE_BITS, always_ready=True)),
+        "room": In(1),
+        "idle": Out(1),
+    }
 
 
 def _rotate(m: Module, word: Value, amount: Value, direction: int) -> Value:
@@ -34,28 +43,21 @@ def _rotate(m: Module, word: Value, amount: Value, direction: int) -> Value:
 
 
 class Unpacker(Component):
-    """One page in 64 clocks, which gives its `hi` tile and then its `lo` tile.
+    """A page gives its `hi` tile and then its `lo` tile: keys in 34 clocks, and values in 64.
 
-    Half a line a clock goes into 32 banks of bytes. For values, position `j` is first turned by `j`
+    Values go into 32 banks of bytes, half a line a clock. Position `j` is first turned by `j`
     bytes, so that a dimension's 32 positions lie in 32 different banks and can be read together.
-    Keys are channel by channel already and pass straight through. The channels then gather in a
-    second buffer, four to a line, which is read once for each nibble.
+    Keys are channel by channel already, and come two a clock. The channels gather in a second
+    buffer, four to a line, which is read once for each nibble.
 
-    Hold `format` until `idle`. A line leaves `LATENCY` clocks after a clock with `room`.
+    A line leaves `LATENCY` clocks after a clock with `room`.
     """
 
+    FORMATS = KEYS, VALUES
     LATENCY = 2
 
     def __init__(self) -> None:
-        super().__init__(
-            {
-                "units": In(stream.Signature(LINE_BITS)),
-                "format": In(FORMAT_BITS),
-                "tiles": Out(stream.Signature(LINE_BITS, always_ready=True)),
-                "room": In(1),
-                "idle": Out(1),
-            }
-        )
+        super().__init__(unpacker_signature())
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -63,23 +65,34 @@ class Unpacker(Component):
         begun, whole, gathering, gathered = levels = [Level(2) for _ in range(4)]
         m.submodules += levels
         m.d.sync += self.idle.eq(~(self.units.valid | begun.any | gathering.any))
-        valid, channel = self._transpose(m, begun, whole, gathering)
-        self._split(m, valid, channel, gathering, gathered)
+        has_values, channel, ready, begins = self._transpose(m, begun, whole, gathering)
+
+        is_keys, line, within = self.format[KEYS.code], Signal(range(KEYS.lines)), Signal()
+        may_take = (within | gathering.room) & delay(m, is_keys, name="is_chosen")
+        has_keys = self.units.valid & is_keys & may_take
+        with m.If(has_keys):
+            m.d.sync += [line.eq(line + 1), within.eq(~line.all())]
+        m.d.comb += [
+            self.units.ready.eq(Mux(is_keys, may_take, ready)),
+            gathering.push.eq(begins | has_keys & ~within),
+        ]
+        halves = (self.units.payload.word_select(it, WORD_BITS) for it in range(2))
+        channels = [choose(m, "channel", is_keys, [channel, half]) for half in halves]
+        self._split(m, delay(m, has_values | has_keys, reset=True), channels, gathering, gathered)
         return m
 
-    def _transpose(
-        self, m: Module, begun: Level, whole: Level, gathering: Level
-    ) -> tuple[Value, Value]:
-        filled, transposed = Signal(range(2 * BLOCK)), self.format[VALUES.code]
+    def _transpose(self, m: Module, begun: Level, whole: Level, gathering: Level) -> list[Value]:
+        """Whether there is a channel, that channel, `units.ready`, and whether a page begins."""
+        filled = Signal(range(2 * BLOCK))
         half, row, page = filled[0], filled[1:6], filled[6]
         may_fill = filled[:6].any() | begun.room
-        fills = self.units.valid & may_fill
+        fills = self.units.valid & self.format[VALUES.code] & may_fill
         with m.If(fills):
             m.d.sync += filled.eq(filled + 1)
         halves = [self.units.payload[:WORD_BITS], self.units.payload[WORD_BITS:]]
         word = choose(m, "half", half ^ fills, halves)
-        turned = _rotate(m, word, Mux(transposed, row, 0), 1)
-        place = delay(m, Mux(transposed, Cat(row, half, page), filled), ROTATE_LATENCY)
+        turned = _rotate(m, word, row, 1)
+        place = delay(m, Cat(row, half, page), ROTATE_LATENCY)
         places = [local_copy(m, place) for _ in range(_BANK_SETS)]
         writes = delay(m, fills, 1 + ROTATE_LATENCY, reset=True)
 
@@ -89,18 +102,16 @@ class Unpacker(Component):
         with m.If(takes):
             m.d.sync += taken.eq(taken + 1)
         m.d.comb += [
-            self.units.ready.eq(half),
             begun.push.eq(fills & ~filled[:6].any()),
             begun.pop.eq(delay(m, whole.pop, reset=True)),
             whole.push.eq(writes & places[0][:6].all()),
             whole.pop.eq(takes & taken[:6].all()),
-            gathering.push.eq(takes & ~taken[:6].any()),
         ]
 
         read_bytes = []
         for bank in range(GROUP):
             write, read = lut_memory(m, 8, 2 * BLOCK)
-            position = Mux(transposed, (bank - column)[:5], column)
+            position = (bank - column)[:5]
             m.d.comb += [
                 write.en.eq(writes),
                 write.addr.eq(places[bank * _BANK_SETS // GROUP]),
@@ -108,15 +119,22 @@ class Unpacker(Component):
                 read.addr.eq(local_copy(m, Cat(position, taken[5:]))),
             ]
             read_bytes.append(delay(m, read.data))
-        channel = _rotate(m, Cat(read_bytes), delay(m, Mux(transposed, column, 0)), -1)
-        return delay(m, takes, 2 + ROTATE_LATENCY, reset=True), channel
+        channel = _rotate(m, Cat(read_bytes), delay(m, column), -1)
+        valid = delay(m, takes, 2 + ROTATE_LATENCY, reset=True)
+        return [valid, channel, half, takes & ~taken[:6].any()]
 
     def _split(
-        self, m: Module, valid: Value, channel: Value, gathering: Level, gathered: Level
+        self, m: Module, valid: Value, channels: list[Value], gathering: Level, gathered: Level
     ) -> None:
-        count = Signal(range(2 * BLOCK))
-        with m.If(valid):
-            m.d.sync += count.eq(count + 1)
+        count, in_pairs = (
+            Signal(range(2 * BLOCK)),
+            delay(m, self.format[KEYS.code], name="in_pairs"),
+        )
+        count_next = Mux(valid, count + Mux(in_pairs, 2, 1), count)
+        m.d.sync += count.eq(count_next)
+        reaches = [
+            (count[1] == slot // 2) & (in_pairs | (count[0] == slot % 2)) for slot in range(4)
+        ]
 
         line, low, page = Signal(range(INT4.lines)), Signal(), Signal()
         gives = gathered.any & self.room
@@ -126,7 +144,7 @@ class Unpacker(Component):
             with m.If(tile_ends):
                 m.d.sync += Cat(low, page).eq(Cat(low, page) + 1)
         m.d.comb += [
-            gathered.push.eq(valid & count[:6].all()),
+            gathered.push.eq(valid & count[2:6].all() & reaches[-1]),
             gathered.pop.eq(gives & tile_ends & low),
             gathering.pop.eq(delay(m, gathered.pop, self.LATENCY, reset=True)),
             self.tiles.valid.eq(delay(m, gives, self.LATENCY, reset=True)),
@@ -137,9 +155,9 @@ class Unpacker(Component):
             is_low, is_scales = local_copy(m, low), local_copy(m, line == 0)
             write, read = lut_memory(m, WORD_BITS, 2 * BLOCK // _CHANNELS_PER_LINE)
             m.d.comb += [
-                write.en.eq(valid & (count[:2] == slot)),
-                write.addr.eq(local_copy(m, (count + valid)[2:7])),
-                write.data.eq(channel),
+                write.en.eq(valid & reaches[slot]),
+                write.addr.eq(local_copy(m, count_next[2:7])),
+                write.data.eq(channels[slot % 2]),
                 read.addr.eq(local_copy(m, Cat((line - 1)[:4], page))),
             ]
             values = [read.data.word_select(k, 8) for k in range(GROUP)]

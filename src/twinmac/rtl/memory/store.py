@@ -10,11 +10,13 @@ from amaranth.utils import exact_log2
 from twinmac.rtl.blocks.choice import choose
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo, Level
+from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
-from twinmac.rtl.interfaces import L2_ADDRESS_BITS, L2Read, flag, instruction_layout
+from twinmac.rtl.interfaces import L2_ADDRESS_BITS, ArgumentRead, L2Read, flag, instruction_layout
 from twinmac.rtl.memory.axi import WriteBurst, WriteWord
 from twinmac.rtl.memory.bursts import BurstMaker, SegmentLookup
+from twinmac.rtl.memory.lists import ListReader
 from twinmac.rtl.memory.ports import DdrWrite
 from twinmac.spec.isa import STORE, StoreFlags
 from twinmac.spec.layout import LANES, WORD_BYTES
@@ -33,6 +35,7 @@ class StoreUnit(Component):
             {
                 "instruction": In(stream.Signature(instruction_layout(STORE))),
                 "segments": Out(SegmentLookup),
+                "arguments": Out(ArgumentRead),
                 "read": Out(L2Read),
                 "ddr": Out(DdrWrite),
                 "done": Out(1),
@@ -46,37 +49,58 @@ class StoreUnit(Component):
         store: Any = Signal.like(self.instruction.payload, reset_less=True)
         scalar = flag(store, StoreFlags.scalar)
         last_byte = delay(m, (store.row_bytes - 1)[: len(store.row_bytes)])
-        rows_touch = delay(m, store.ddr_pitch_bytes == store.row_bytes)
+        listed = delay(m, store.list_limit != 0, name="listed")
+        is_ragged = delay(m, store.row_bytes[:_WORD_SHIFT].any(), name="is_ragged")
         words = delay(m, last_byte[_WORD_SHIFT:] + 1)
 
         m.submodules.walker = walker = Walker((16, 16, 16), (L2_ADDRESS_BITS, _OFFSET_BITS))
-        m.submodules.maker = maker = BurstMaker(WORD_BYTES, _OFFSET_BITS - _WORD_SHIFT)
-        m.submodules.bursts = bursts = Fifo(WriteBurst, 16, slack=maker.LATENCY + 1)
-        m.submodules.spans = spans = Fifo(_Bytes, 32, slack=2)
+        m.submodules.maker = maker = BurstMaker(WORD_BYTES, _OFFSET_BITS + 1 - _WORD_SHIFT)
+        m.submodules.bursts = bursts = Fifo(WriteBurst, 16, slack=maker.LATENCY + 3)
+        m.submodules.spans = spans = Fifo(_Bytes, 32, slack=3)
         m.submodules.unanswered = unanswered = Level(128)
         m.d.comb += walker.describe(
             (store.planes, store.rows, words),
             (store.src_reg, (store.src_plane, store.src_pitch, 1)),
-            (store.ddr_offset, (store.ddr_plane_bytes, store.ddr_pitch_bytes, WORD_BYTES)),
+            (
+                store.ddr_offset,
+                (store.ddr_plane_bytes, Mux(listed, 0, store.ddr_pitch_bytes), WORD_BYTES),
+            ),
         )
+        m.submodules.lists = lists = ListReader(_OFFSET_BITS)
+        wiring.connect(m, lists.arguments, wiring.flipped(self.arguments))
+        m.d.comb += [
+            lists.start.eq(walker.job.valid & listed),
+            lists.job.repeats.eq(store.planes),
+            lists.job.count.eq(store.rows),
+            lists.job.stride.eq(store.ddr_pitch_bytes),
+            lists.job.at.eq(store.list_at),
+            lists.job.limit.eq(store.list_limit),
+        ]
 
         # Addresses: a read of L2, a note of the bytes to write, and a burst now and then.
-        has_slack = delay(m, bursts.has_slack & spans.has_slack)
-        offset, row_ends = walker.address(1), walker.last[2]
-        burst_ends = row_ends & (walker.last[1] | ~rows_touch | scalar)
-        first = offset[:_WORD_SHIFT]
+        has_slack, distances = delay(m, bursts.has_slack & spans.has_slack), lists.distances
+        may_go, row_ends = has_slack & (distances.valid | ~listed), walker.last[2]
         m.d.sync += maker.segment.eq(self.segments.segment)
         m.d.comb += [
             self.segments.number.eq(store.segment),
             self.read.address.payload.eq(walker.address(0)),
-            self.read.address.valid.eq(walker.step.valid & has_slack),
-            walker.step.ready.eq(self.read.address.ready & has_slack),
-            spans.i.valid.eq(delay(m, fire(walker.step), reset=True)),
+            self.read.address.valid.eq(walker.step.valid & may_go),
+            walker.step.ready.eq(self.read.address.ready & may_go),
+            distances.ready.eq(self.read.address.ready & has_slack & row_ends),
+        ]
+        p = Pipeline(m, valid=WithReset(fire(walker.step)), row_ends=row_ends)
+        p.clock(
+            offset=walker.address(1) + Mux(listed, distances.payload, 0),
+            ends=walker.last.all() | row_ends & is_ragged,
+        )
+        first = p.offset[:_WORD_SHIFT]
+        m.d.comb += [
+            spans.i.valid.eq(delay(m, p.valid, reset=True)),
             spans.i.payload.first.eq(delay(m, first)),
-            spans.i.payload.last.eq(delay(m, Mux(row_ends, first | last_byte[:_WORD_SHIFT], -1))),
-            maker.valid.eq(fire(walker.step)),
-            maker.offset.eq(offset[_WORD_SHIFT:]),
-            maker.ends.eq(burst_ends),
+            spans.i.payload.last.eq(delay(m, Mux(p.row_ends, first | last_byte[:_WORD_SHIFT], -1))),
+            maker.valid.eq(p.valid),
+            maker.offset.eq(p.offset[_WORD_SHIFT:]),
+            maker.ends.eq(p.ends),
             self.outside.eq(maker.outside),
             bursts.i.valid.eq(maker.burst_valid),
             bursts.i.payload.eq(Cat(maker.address, maker.more)),
@@ -105,7 +129,7 @@ class StoreUnit(Component):
         m.d.sync += [self.refused.eq(answers.valid & answers.payload), self.done.eq(0)]
 
         prepared = delay(m, fire(self.instruction), 3, reset=True)
-        walked = delay(m, fire(walker.step) & walker.last.all(), maker.LATENCY, reset=True)
+        walked = delay(m, fire(walker.step) & walker.last.all(), 1 + maker.LATENCY, reset=True)
         finishing = Signal()
         m.d.comb += walker.job.valid.eq(prepared)
         busy = Signal()

@@ -1,6 +1,6 @@
 // twinmac's model of AMD's RAMB36E2, for simulation only.
-// Modelled, with the output registers: 512 x 72 simple dual-port, undefined until written, and
-// 4K x 9 true dual-port, never written. The rest is refused.
+// Modelled, with the output registers: 512 x 72 and 4K x 9 that port B writes and port A reads,
+// undefined until written, and 4K x 9 that both ports read and neither writes. The rest is refused.
 /* verilator lint_save */
 /* verilator lint_off UNUSED */  // some of the primitive's pins and parameters idle in these modes
 module RAMB36E2 #(
@@ -58,6 +58,20 @@ module RAMB36E2 #(
             out <= read;
         end
         assign {DOUTPBDOUTP, DOUTPADOUTP, DOUTBDOUT, DOUTADOUT} = out;
+    end else if (READ_WIDTH_A == 9 && READ_WIDTH_B == 0 && WRITE_WIDTH_B == 9) begin : narrow
+        reg [8:0] words [0:4095];
+        reg [8:0] read, out;
+
+        always @(posedge CLKBWRCLK) begin
+            if (WEBWE != 8'h0f) $fatal(1, "RAMB36E2: byte enables are not modelled");
+            if (ENBWREN) words[ADDRBWRADDR[14:3]] <= {DINPBDINP[0], DINBDIN[7:0]};
+        end
+        always @(posedge CLKARDCLK) begin
+            if (ENARDEN) read <= words[ADDRARDADDR[14:3]];
+            out <= read;
+        end
+        assign {DOUTPADOUTP, DOUTADOUT} = {3'b0, out[8], 24'b0, out[7:0]};
+        assign {DOUTPBDOUTP, DOUTBDOUT} = 0;
     end else if (READ_WIDTH_A == 9 && READ_WIDTH_B == 9 && WRITE_WIDTH_B == 0) begin : rom
         // Wires, since Icarus builds a constant anew each time it is read.
         wire [32767:0] bytes = {

@@ -1,9 +1,9 @@
-"""Block RAM as a ROM with two read ports, and its output registers on."""
+"""Block RAM as 4K × 9, with its output registers on: a ROM, and a memory between two clocks."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from amaranth import Cat, ClockSignal, Const, Instance, Module, Signal
+from amaranth import Cat, ClockSignal, Const, Instance, Module, Signal, Value
 from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks.component import Component
@@ -68,3 +68,32 @@ class BlockRom(Component):
         for port, parts in zip(self.data, zip(*columns, strict=True), strict=True):
             m.d.comb += port.eq(Cat(parts))
         return m
+
+
+def crossing_ram(
+    m: Module, write_domain: str, enable: Value, address: Value, data: Value, read_address: Value
+) -> Value:
+    """`DEPTH` words that one clock writes while the other does not look.
+
+    Returns the word at `read_address`, `BlockRom.latency` clocks of `sync` later.
+    """
+    parts = []
+    for column in range(ceil_div(len(data), 8)):
+        parts.append(Signal(32, name="part"))
+        m.submodules[f"ram_{column}"] = Instance(
+            "RAMB36E2",
+            p_READ_WIDTH_A=_WIDTH,
+            p_WRITE_WIDTH_B=_WIDTH,
+            i_CLKARDCLK=ClockSignal(),
+            i_CLKBWRCLK=ClockSignal(write_domain),
+            i_ENARDEN=Const(1),
+            i_ENBWREN=enable,
+            i_WEBWE=Const(0x0F, 8),
+            i_ADDRARDADDR=Cat(Const(0, 3), read_address),
+            i_ADDRBWRADDR=Cat(Const(0, 3), address),
+            i_DINBDIN=Cat(data.word_select(column, 8), Const(0, 24)),
+            o_DOUTADOUT=parts[-1],
+            **inputs_low(DINADIN=32, DINPADINP=4, DINPBDINP=4),
+            **RAMB36_TIE_OFFS,
+        )
+    return Cat(part[:8] for part in parts)

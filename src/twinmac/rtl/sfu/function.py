@@ -1,12 +1,12 @@
 """The SFU's unary functions, looked up in slices of `spec.functions.table`."""
 
 from functools import cache
+from itertools import product
 from typing import Any
 
 from amaranth import Array, Cat, Module, Mux, Signal, Value
 from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
-from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks import bf16
 from twinmac.rtl.blocks.component import Component
@@ -16,31 +16,36 @@ from twinmac.rtl.primitives.rom import DEPTH, BlockRom
 from twinmac.spec.functions import TABLED_EXPONENTS, Function, table
 from twinmac.spec.numbers import BF16_MAX, BF16_ONE
 
-_TABLED = Function.EXP, Function.GELU, Function.SILU
+_COLUMNS = (Function.EXP,), (Function.GELU, Function.TANH), (Function.SILU,)
+"""Of the ROM. Each has 32 rows, and a row the results for one exponent."""
 _ENTRY_BITS = bf16.BITS - 1
 """The ROM holds magnitudes: a result's sign follows from its input's."""
-_ROM_BITS = len(_TABLED) * _ENTRY_BITS
+_ROM_BITS = len(_COLUMNS) * _ENTRY_BITS
 _ONE_EXPONENT = 1 << bf16.FRACTION_BITS
 _HALF = BF16_ONE - _ONE_EXPONENT
-_INDEX_BITS = bf16.FRACTION_BITS + exact_log2(len(TABLED_EXPONENTS))
+_ROWS = DEPTH // _ONE_EXPONENT
 
 
 @cache
-def _rom_words() -> tuple[int, ...]:
-    """Addressed by the sign, the low bits of the exponent and the fraction."""
-    words = [0] * DEPTH
-    first, end = TABLED_EXPONENTS.start * _ONE_EXPONENT, TABLED_EXPONENTS.stop * _ONE_EXPONENT
-    for negative in (0, 1):
-        for x in range(first, end):
-            results = (int(table(f)[negative << _ENTRY_BITS | x]) & 0x7FFF for f in _TABLED)
-            word = sum(result << i * _ENTRY_BITS for i, result in enumerate(results))
-            words[negative << _INDEX_BITS | x % (1 << _INDEX_BITS)] = word
-    return tuple(words)
+def _rom() -> tuple[tuple[int, ...], dict[tuple[Function, int], int]]:
+    """Its words, and by function and sign what to add to an exponent to find its row."""
+    words, offsets = [0] * DEPTH, {}
+    for column, functions in enumerate(_COLUMNS):
+        starts: dict[tuple[int, ...], int] = {}  # An odd function has the same for both signs.
+        for function, negative in product(functions, (0, 1)):
+            exponents = TABLED_EXPONENTS[function][negative]
+            by_exponent = table(function).reshape(2, -1, _ONE_EXPONENT)[negative] & 0x7FFF
+            results = tuple(by_exponent[exponents].ravel().tolist())
+            start = starts.setdefault(results, sum(map(len, starts)))
+            for address, result in enumerate(results, start):
+                words[address] |= result << column * _ENTRY_BITS
+            offsets[function, negative] = (start // _ONE_EXPONENT - exponents.start) % _ROWS
+    return tuple(words), offsets
 
 
 def function_rom() -> BlockRom:
     """The ROM that two lanes share."""
-    return BlockRom(_ROM_BITS, _rom_words())
+    return BlockRom(_ROM_BITS, _rom()[0])
 
 
 FunctionRomPort = {"rom_address": Out(range(DEPTH)), "rom_word": In(_ROM_BITS)}
@@ -90,7 +95,9 @@ class FunctionUnit(Component):
                 m.d.comb += magnitude.eq(Mux(p.small, BF16_ONE, Mux(negative, 0, BF16_MAX)))
             with m.Case(Function.GELU, Function.SILU):
                 halved = Cat(bf16.fraction(p.x), bf16.exponent(p.x) - p.small)
-                m.d.comb += magnitude.eq(Mux(p.zero | p.large & negative, 0, halved))
+                m.d.comb += magnitude.eq(Mux(p.zero | ~p.small & negative, 0, halved))
+            with m.Case(Function.TANH):
+                m.d.comb += magnitude.eq(Mux(p.small, x, BF16_ONE))
             with m.Case(Function.RECIP, Function.RSQRT):
                 exponent = p.exponent + p.entry[-1]
                 inverse = Mux(p.exponent[-1], 0, Cat(bf16.fraction(p.entry), exponent))
@@ -98,9 +105,9 @@ class FunctionUnit(Component):
             with m.Default():
                 m.d.comb += magnitude.eq(x)
 
-        way = Signal(range(len(_TABLED) + 1))
-        for index, tabled in enumerate(_TABLED):
-            with m.If((function == tabled) & ~p.small & ~p.large):
+        way = Signal(range(len(_COLUMNS) + 1))
+        for index, functions in enumerate(_COLUMNS):
+            with m.If(function.matches(*functions) & p.is_tabled):
                 m.d.comb += way.eq(index + 1)
         keeps_sign = (function != Function.EXP) & (function != Function.RSQRT)
         return {"magnitude": magnitude, "way": way, "negative": negative & keeps_sign}
@@ -108,17 +115,22 @@ class FunctionUnit(Component):
     def elaborate(self, platform: Any) -> Module:
         m, x = Module(), self.x
         function = delay(m, self.function, name="chosen")
-        m.d.comb += self.rom_address.eq(Cat(x[:_INDEX_BITS], bf16.sign(x)))
+        exponent, offset, is_tabled = bf16.exponent(x), Signal(range(_ROWS)), Signal()
+        for (tabled, negative), rows in _rom()[1].items():
+            exponents = TABLED_EXPONENTS[tabled][negative]
+            with m.If((function == tabled) & (bf16.sign(x) == negative)):
+                m.d.comb += [offset.eq(rows), is_tabled.eq(exponent.matches(*exponents))]
+        m.d.comb += self.rom_address.eq(Cat(bf16.fraction(x), exponent + offset))
         p = Pipeline(m, x=x)
         p.clock(
             zero=bf16.exponent(x) == 0,
-            small=bf16.exponent(x) < TABLED_EXPONENTS.start,
-            large=bf16.exponent(x) >= TABLED_EXPONENTS.stop,
+            small=exponent < bf16.BIAS,
+            is_tabled=is_tabled,
             **self._inverses(m, delay(m, self.function == Function.RSQRT, name="is_root")),
         )
         p.clock(**self._without_rom(p, function))
         p.wait(BlockRom.latency - p.clocks)
-        entries = (self.rom_word.word_select(i, _ENTRY_BITS) for i in range(len(_TABLED)))
+        entries = (self.rom_word.word_select(i, _ENTRY_BITS) for i in range(len(_COLUMNS)))
         p.clock(result=Cat(Array([p.magnitude, *entries])[p.way], p.negative))
         p.finish(self.latency, (self.o, p.result))
         return m

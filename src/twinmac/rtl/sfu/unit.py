@@ -13,12 +13,20 @@ from twinmac.rtl.blocks.l2_client import WALK_BITS, one_at_a_time, unwrapped
 from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
-from twinmac.rtl.interfaces import WORD_BITS, L2Read, L2Write, instruction_layout
+from twinmac.rtl.interfaces import (
+    WORD_BITS,
+    ArgumentRead,
+    L2Read,
+    L2Write,
+    flag,
+    instruction_layout,
+)
 from twinmac.rtl.sfu.decoder import Decoded, decode
 from twinmac.rtl.sfu.lanes import Lanes
 from twinmac.rtl.sfu.mask import Mask
 from twinmac.rtl.sfu.reducer import Reducer
-from twinmac.spec.isa import VECTOR
+from twinmac.spec.isa import VECTOR, VectorFlags
+from twinmac.spec.layout import GROUP
 
 
 class Sfu(Component):
@@ -38,6 +46,7 @@ class Sfu(Component):
                 "a": Out(L2Read),
                 "b": Out(L2Read),
                 "shift": Out(L2Read),
+                "arguments": Out(ArgumentRead),
                 "direct": In(stream.Signature(WORD_BITS)),
                 "write": Out(L2Write),
                 "done": Out(1),
@@ -47,6 +56,7 @@ class Sfu(Component):
         self._how: Any = Signal(Decoded, name="how", reset_less=True)
         self._start = Signal(name="start")
         self._shift = Signal(bf16.BITS, name="shift", reset_less=True)
+        self._hidden = Signal(GROUP, name="hidden", reset_less=True)
 
     def _walk(
         self, m: Module, name: str, wanted: Any, words: Any = None, label: str = ""
@@ -81,6 +91,15 @@ class Sfu(Component):
                 port.address.payload.eq(unwrapped(walker.address())),
                 walker.step.ready.eq(port.address.ready),
             ]
+        op, number = self._op, self.arguments.number
+        m.submodules.list_walker = entries = Walker([len(op.tokens)], [len(number.payload)])
+        m.d.comb += [
+            *entries.describe([op.tokens], (op.list_at, [1])),
+            entries.job.valid.eq(self._start & flag(op, VectorFlags.tree)),
+            number.valid.eq(entries.step.valid),
+            number.payload.eq(entries.address()),
+            entries.step.ready.eq(number.ready),
+        ]
 
     def _admit(self, m: Module) -> Walker:
         """Take a word of each operand when all are there. A row scalar stays until its row ends."""
@@ -90,15 +109,13 @@ class Sfu(Component):
         goes = Signal()
         has_a = Mux(path.from_engine, self.direct.valid, self.a.word.valid)
         has_b = self.b.word.valid | ~path.b_in_l2
-        pauses = fire(words.step) & ends_row & (how.reduction.has_row_result | words.last.all())
-        # A row's shift is taken in the pause before it, and stays until the row ends.
-        shift, lacks_shift = self.shift.word, Signal(init=1)
-        m.d.comb += shift.ready.eq(lacks_shift)
-        m.d.sync += lacks_shift.eq(Mux(lacks_shift, ~shift.valid, fire(words.step) & ends_row))
-        with m.If(lacks_shift):
-            m.d.sync += self._shift.eq(shift.payload.data)
-        has_shift = shift.valid | ~lacks_shift | ~path.shifts
-        will_go = words.step.valid & self.write.room & has_shift & ~pauses
+        is_tree = flag(self._op, VectorFlags.tree)
+        row_done = fire(words.step) & ends_row
+        pauses = row_done & (how.reduction.has_row_result | is_tree | words.last.all())
+        # A row's shift and a token's mask are taken in the pause before it.
+        has_shift = self._hold(m, self.shift.word, self._shift, row_done) | ~path.shifts
+        has_mask = self._hold(m, self.arguments.value, self._hidden, row_done & words.last[1])
+        will_go = words.step.valid & self.write.room & has_shift & (has_mask | ~is_tree) & ~pauses
         m.d.sync += goes.eq(will_go)
         # `direct.ready` has far to travel, so both of its values are ready beforehand.
         with_b = delay(m, will_go & path.from_engine, name="valid_with_b", reset=True)
@@ -112,6 +129,16 @@ class Sfu(Component):
             self.b.word.ready.eq(goes & has_a & (path.b_is_matrix | ends_row)),
         ]
         return words
+
+    @staticmethod
+    def _hold(m: Module, source: Any, register: Signal, used: Value) -> Value:
+        """Keep one value at a time until it is `used`. High if the next clock will have one."""
+        lacks = Signal(init=1, name=f"lacks_{register.name}")
+        m.d.comb += source.ready.eq(lacks)
+        m.d.sync += lacks.eq(Mux(lacks, ~source.valid, used))
+        with m.If(lacks):
+            m.d.sync += register.eq(source.payload)
+        return source.valid | ~lacks
 
     def _write(self, m: Module, bf16_next: Value, y: Value, reducer: Reducer) -> Value:
         """Write words as they come, and row results in the gaps. High while any is to come."""
@@ -158,6 +185,7 @@ class Sfu(Component):
         enters, ends_row = fire(words.step), words.last[2]
         m.d.comb += [
             mask.instruction.eq(op),
+            mask.hidden.eq(self._hidden),
             mask.start.eq(self._start),
             mask.valid.eq(enters),
             mask.ends_row.eq(ends_row),

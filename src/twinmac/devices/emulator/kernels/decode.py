@@ -10,7 +10,7 @@ from twinmac.devices.emulator import state
 from twinmac.devices.emulator.kernels.lanes import INT64, Typed, load, primitive, read, write
 from twinmac.host.jit import Function, Record, inline, kernel
 from twinmac.spec import isa
-from twinmac.spec.instruction import ARGUMENTS, Access, Fields, Format
+from twinmac.spec.instruction import ARGUMENTS, PLAIN_ARGUMENTS, Access, Fields, Format
 from twinmac.spec.program import Fault
 from twinmac.spec.table import FORMAT_NUMBERS
 
@@ -43,7 +43,9 @@ for _name, _instruction in _OPERATORS.items():
 
 def _decoder(form: Format) -> Function:
     @primitive(lambda *_: int64)
-    def fill(builder: Any, _: Any, machine: Typed, op: Typed, instruction: Typed) -> Any:
+    def fill(
+        builder: Any, _: Any, machine: Typed, op: Typed, instruction: Typed, frame: Typed
+    ) -> Any:
         """Give `op` every field, flag and implied value. Returns a `Fault`."""
 
         def member(record: Typed, name: str) -> Any:
@@ -56,9 +58,10 @@ def _decoder(form: Format) -> Function:
             field.name: (code + at).at(field.size_bytes) for field, at in form.offsets.items()
         }
         for slot, field in enumerate(form.dynamic):
-            register = values[f"argument_{slot}"] & (ARGUMENTS - 1)
+            named = values[f"argument_{slot}"]
+            register = named + (named >= PLAIN_ARGUMENTS) * frame.value & (ARGUMENTS - 1)
             argument = (member(machine, "arguments").at() + register * 4).at(4)
-            values[field.name] = (values[field.name] + argument) & 0xFFFF_FFFF
+            values[field.name] = (values[field.name] + argument) & 256**field.size_bytes - 1
         limits = {name: member(machine, name).at() for name in state.LIMITS}
         f = Fields(form, values.__getitem__, unit=form.unit, **limits)
         for name in state.members(form):
@@ -103,16 +106,16 @@ def _chain(forms: tuple[Format, ...]) -> Function:
     first, others = _decoder(forms[0]), _chain(forms[1:]) if forms[1:] else _unknown
 
     @inline
-    def decode_as(number: int, machine: Record, op: Record, instruction: int) -> int:
+    def decode_as(number: int, machine: Record, op: Record, instruction: int, frame: int) -> int:
         if number == 0:
-            return first(machine, op, instruction)
-        return others(number - 1, machine, op, instruction)
+            return first(machine, op, instruction, frame)
+        return others(number - 1, machine, op, instruction, frame)
 
     return decode_as
 
 
 @inline
-def _unknown(number: int, machine: Record, op: Record, instruction: int) -> int:
+def _unknown(number: int, machine: Record, op: Record, instruction: int, frame: int) -> int:
     return Fault.MALFORMED.value
 
 
@@ -120,6 +123,6 @@ _decode_as = _chain(isa.ALL_FORMATS)
 
 
 @kernel
-def decode(machine: Record, op: Record, instruction: int) -> int:
+def decode(machine: Record, op: Record, instruction: int, frame: int) -> int:
     """Fill `op` from the instruction at an address. Returns the `Fault` that it has by itself."""
-    return _decode_as(FORMAT_NUMBERS[load(instruction, uint8)], machine, op, instruction)
+    return _decode_as(FORMAT_NUMBERS[load(instruction, uint8)], machine, op, instruction, frame)

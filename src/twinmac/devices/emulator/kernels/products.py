@@ -10,7 +10,7 @@ halves. The bottom halves add up to less than 2³¹, so the two give the whole.
 
 from numba import float64, int8, int16, int32, uint8
 
-from twinmac.devices.emulator.kernels import l2
+from twinmac.devices.emulator.kernels import l2, lists
 from twinmac.devices.emulator.kernels.dot import dot32
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
@@ -27,12 +27,14 @@ from twinmac.devices.emulator.kernels.lanes import (
     view,
 )
 from twinmac.devices.emulator.kernels.numbers import INTS
-from twinmac.devices.emulator.state import PACKED, PACKED_BYTES, SUMS
+from twinmac.devices.emulator.state import NIBBLES, PACKED, PACKED_BYTES, SUMS
 from twinmac.host.jit import Record, inline, kernel
 from twinmac.spec.layout import BLOCK, GROUP, LINE_BYTES
-from twinmac.spec.weights import INT4, KEYS
+from twinmac.spec.weights import INT3, INT4, INT6, INT8, KEYS, VALUES
 
-TILES, KEY_PAGES, TILE_LINES = INT4.code, KEYS.code, INT4.lines
+TILES, KEY_PAGES, VALUE_PAGES = INT4.code, KEYS.code, VALUES.code
+THREE_BITS, SIX_BITS, EIGHT_BITS = INT3.code, INT6.code, INT8.code
+TILE_LINES = INT4.lines
 HALF = BLOCK // 2
 CHANNELS, BYTES, HALF_BYTES = Lanes(int32, HALF), Lanes(int8, GROUP), Lanes(int8, GROUP // 2)
 
@@ -51,7 +53,7 @@ PREFETCH_BYTES = 8192
 @kernel
 def pack(machine: Record, op: Record, scratch: int, first_row: int, rows: int) -> None:
     """Lay the activations out group by group, in the order of the weights' quads."""
-    tiles = op.weights == TILES
+    tiles = op.weights != KEY_PAGES and op.weights != VALUE_PAGES
     offset = TILE_OFFSET if tiles else PAGE_OFFSET
     for row in range(rows):
         reg = op.src_reg + (first_row + row) * op.src_pitch
@@ -147,27 +149,73 @@ def block_address(machine: Record, op: Record, block: int) -> int:
     return start + LINE_BYTES * block * op.block_stride_lines
 
 
+@inline
+def _widen_three_bits(source: int, target: int) -> None:
+    for four in range(4):
+        fourth = full(0, INTS)
+        for line in range(3):
+            nibbles = load(source + LINE_BYTES * (3 * four + line), INTS)
+            store(target + LINE_BYTES * (4 * four + line), nibbles & ~0x11111111)
+            fourth |= (nibbles & 0x11111111) << line + 1
+        store(target + LINE_BYTES * (4 * four + 3), fourth)
+
+
+@inline
+def _widen_two_bits(source: int, target: int) -> None:
+    for line in range(TILE_LINES - 1):
+        pairs = load(source + LINE_BYTES * (line >> 1), INTS) >> 2 * (line & 1)
+        signs = pairs & 0x22222222
+        store(target + LINE_BYTES * line, pairs & 0x33333333 | signs << 1 | signs << 2)
+
+
+@inline
+def _pass_tile(tile: int, nibbles: int, shift: int, packed: int, rows: int, sums: int) -> None:
+    """`shift` takes the sub-scales down for a second plane."""
+    for half in range(2):
+        channel = HALF * half
+        sub_scales = convert(load(tile + channel, BYTES), int32) >> shift
+        quads = _tile_quads(nibbles + GROUP // 2 * channel)
+        _pass_rows(quads, sub_scales, packed, rows, sums + 4 * channel)
+
+
+@inline
+def _pass_planes(weights: int, unit: int, scratch: int, packed: int, rows: int) -> None:
+    nibbles, shift = unit + LINE_BYTES, 0
+    for plane in range(1 + (weights in (SIX_BITS, EIGHT_BITS))):
+        if weights == THREE_BITS:
+            _widen_three_bits(nibbles, scratch + NIBBLES)
+            nibbles = scratch + NIBBLES
+        elif plane:
+            nibbles, shift = unit + LINE_BYTES * TILE_LINES, 4
+            if weights == SIX_BITS:
+                _widen_two_bits(nibbles, scratch + NIBBLES)
+                nibbles, shift = scratch + NIBBLES, 2
+        _pass_tile(unit, nibbles, shift, packed, rows, scratch + SUMS)
+
+
 @kernel
 def sum_block(machine: Record, op: Record, scratch: int, block: int, rows: int) -> None:
     """Multiply the packed rows by one block of weights."""
     clear(scratch + SUMS, rows * ROW_BYTES)
     weights, stride_bytes = op.weights, LINE_BYTES * op.group_stride_lines
-    tile = block_address(machine, op, block)
+    is_paged = op.paired and op.list_limit
+    start = block_address(machine, op, block if op.paired else lists.index(machine, op, block))
     for group in range(op.groups):
         packed = scratch + PACKED + PACKED_BYTES * group * rows
-        for line in range(TILE_LINES):
-            prefetch(tile + PREFETCH_BYTES + LINE_BYTES * line)
+        index = 2 * lists.entry(machine, op, group >> 1) + (group & 1) if is_paged else group
+        unit = start + index * stride_bytes
+        for line in range(op.unit_lines):
+            prefetch(unit + PREFETCH_BYTES + LINE_BYTES * line)
+        if weights != KEY_PAGES and weights != VALUE_PAGES:
+            _pass_planes(weights, unit, scratch, packed, rows)
+            continue
         for half in range(2):
             channel = HALF * half
             sums = scratch + SUMS + 4 * channel
-            if weights == TILES:
-                quads = _tile_quads(tile + LINE_BYTES + GROUP // 2 * channel)
-                _pass_rows(quads, convert(load(tile + channel, BYTES), int32), packed, rows, sums)
-            elif weights == KEY_PAGES:
-                _pass_rows(_key_quads(tile + GROUP * channel), 1, packed, rows, sums)
+            if weights == KEY_PAGES:
+                _pass_rows(_key_quads(unit + GROUP * channel), 1, packed, rows, sums)
             else:
-                _pass_rows(_value_quads(tile + channel), 1, packed, rows, sums)
-        tile += stride_bytes
+                _pass_rows(_value_quads(unit + channel), 1, packed, rows, sums)
 
 
 @inline

@@ -1,6 +1,6 @@
 """`LOAD` and `STORE`. A task is one row."""
 
-from twinmac.devices.emulator.kernels import l2
+from twinmac.devices.emulator.kernels import l2, lists
 from twinmac.devices.emulator.kernels.lanes import clear, copy
 from twinmac.host.jit import Record, kernel
 from twinmac.spec.layout import LINE_BYTES
@@ -10,17 +10,18 @@ ROW_CLOCKS, BYTES_PER_CLOCK = 20, 8
 
 @kernel
 def plan_load(op: Record) -> None:
-    op.tasks = op.rows
+    op.tasks = op.planes * op.rows
     op.task_clocks = ROW_CLOCKS + LINE_BYTES * op.lines // BYTES_PER_CLOCK
 
 
 @kernel
 def run_load(machine: Record, op: Record, first_task: int, end_task: int) -> None:
     base = machine.segment_base[op.segment] + op.ddr_offset
-    for row in range(first_task, end_task):
-        reg = op.dest_reg + row * op.dest_pitch
-        source = base + LINE_BYTES * row * op.ddr_pitch_lines
-        copy(l2.address(machine, reg), source, LINE_BYTES * op.lines)
+    for task in range(first_task, end_task):
+        plane, row = task // op.rows, task % op.rows
+        reg = op.dest_reg + plane * op.dest_plane + row * op.dest_pitch
+        line = plane * op.ddr_plane_lines + lists.index(machine, op, row) * op.ddr_pitch_lines
+        copy(l2.address(machine, reg), base + LINE_BYTES * line, LINE_BYTES * op.lines)
         clear(machine.exponents + reg, 2 * op.lines)
 
 
@@ -36,4 +37,5 @@ def run_store(machine: Record, op: Record, first_task: int, end_task: int) -> No
     for task in range(first_task, end_task):
         plane, row = task // op.rows, task % op.rows
         source = l2.address(machine, op.src_reg + plane * op.src_plane + row * op.src_pitch)
-        copy(base + plane * op.ddr_plane_bytes + row * op.ddr_pitch_bytes, source, op.row_bytes)
+        offset = plane * op.ddr_plane_bytes + lists.index(machine, op, row) * op.ddr_pitch_bytes
+        copy(base + offset, source, op.row_bytes)

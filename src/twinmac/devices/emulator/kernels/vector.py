@@ -2,7 +2,7 @@
 
 from numba import float32, float64, int8, int32, int64, uint16
 
-from twinmac.devices.emulator.kernels import l2
+from twinmac.devices.emulator.kernels import l2, lists
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
     Vector,
@@ -67,10 +67,14 @@ def _evaluate(
 
     For `PEAK_AND_SUM`, also return the sum of its aligned `u`.
     """
-    first, end = 0, op.length
+    first, end, hidden, own_group = 0, op.length, 0, -1
     if op.causal:
         end = min(end, op.visible + token)
-        first = op.visible + token - op.window if op.window else 0
+        if op.tree:
+            hidden, own_group = lists.entry(machine, op, token), (op.visible + token - 1) // GROUP
+        if op.window:
+            bits = full(int32(hidden), GROUP_INTS) >> lane_numbers(GROUP_INTS) & 1
+            first = op.visible + token - op.window - total(bits)
     swap, matrix = op.swap_pairs, op.b_is_matrix
     adds, multiplies = op.role == Role.ADD, op.role == Role.MULTIPLY
     squares, signed = op.opcode == Opcode.CVO_REDUCE_SQUARES, op.reduction == RowResult.MAX
@@ -82,6 +86,8 @@ def _evaluate(
     for word in range(op.read_words):
         index = lane_numbers(INTS) + LANES * word
         live = (index >= first) & (index < end)
+        if word // 2 == own_group:
+            live = live & (full(int32(hidden), INTS) >> (index & GROUP - 1) & 1 == 0)
         y = from_bits(load(a + WORD_BYTES * word, WORD))
         if swap:
             y = swap_pairs(y)
