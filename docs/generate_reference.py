@@ -6,10 +6,11 @@ from pathlib import Path
 
 from twinmac.spec import functions, isa, registers
 from twinmac.spec.config import Hardware
-from twinmac.spec.instruction import ORDERING, Field, Rule
+from twinmac.spec.instruction import ORDERING, Field, Rule, Unit
 from twinmac.spec.program import FAULT_MEANINGS
 
 NOTICE = "<!-- Written by generate_reference.py from src/twinmac/spec. Edit the tables there. -->"
+UNITS = {unit: unit.name.lower() for unit in Unit}
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
@@ -49,7 +50,8 @@ def rule_line(rule: Rule) -> str:
 
 def isa_page() -> str:
     opcodes = [
-        (f"`{op.name}`", f"{op:#04x}", f.name, word(f.unit)) for op, f in isa.FORMATS.items()
+        (f"`{op.name}`", f"{op:#04x}", f.name, UNITS.get(f.unit, "none"))
+        for op, f in isa.FORMATS.items()
     ]
     parts = [
         "[The number format](number-format.md) defines `rn`, `E`, `rescale` and `align`. An "

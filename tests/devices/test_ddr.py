@@ -10,7 +10,7 @@ import pytest
 
 from tests import bad_ddr
 from twinmac.devices.simulator import BusViolationError, Conditions
-from twinmac.devices.simulator.build import verilate
+from twinmac.devices.simulator.build import WAVEFORM_FLAGS, verilate
 from twinmac.devices.simulator.harness import Harness
 from twinmac.spec.config import Clocks, DdrProfile, Hardware
 
@@ -19,10 +19,10 @@ RESTLESS_ADDRESS, RESTLESS_DATA, EARLY_WLAST, IGNORE_RESPONSES, FATAL = 1, 2, 4,
 BUFFER_BYTES = 1 << 20
 
 
-def build(folder, **options):
+def build(folder, *flags):
     (folder / "rtl").mkdir()
     shutil.copy(Path(__file__).with_name("traffic.v"), folder / "rtl")
-    return verilate(folder, ports=4, **options)
+    return verilate(folder, 4, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_memory_can_go_silent_and_answer_later(library):
 
 def test_a_waveform_has_even_clocks_and_the_same_run(library, tmp_path):
     path = tmp_path / "run.vcd"
-    traffic = Traffic(build(tmp_path, waveform=True), waveform=path)
+    traffic = Traffic(build(tmp_path, *WAVEFORM_FLAGS), waveform=path)
     assert traffic.run(bursts=20) == Traffic(library).run(bursts=20)
     traffic.harness.close()
 

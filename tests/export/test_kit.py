@@ -8,8 +8,10 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import pyslang
 import pytest
 
+from tests.devices.kria import put
 from twinmac.errors import TwinmacError
 from twinmac.export.kit import write_kit
 from twinmac.host.tools import run_tool
@@ -22,6 +24,7 @@ PRIMITIVES = sorted(Path(board.__file__).parents[1].glob("rtl/primitives/*.v"))
 # Each Vivado command that the scripts may use, with its options from UG835 and AMD's designs.
 COMMANDS = {
     "add_files": "",
+    "all_registers": "-clock",
     "apply_bd_automation": "-rule -config",
     "assign_bd_address": "-offset -range -force -target_address_space",
     "close_project": "",
@@ -32,25 +35,32 @@ COMMANDS = {
     "create_bd_design": "",
     "create_bd_port": "-dir -from -to",
     "create_project": "-force -part",
+    "current_design": "",
     "current_fileset": "",
     "current_project": "",
     "disconnect_net": "-net -objects",
+    "filter": "",
     "generate_target": "",
     "get_bd_addr_segs": "",
     "get_bd_addr_spaces": "",
     "get_bd_intf_pins": "",
     "get_bd_pins": "",
     "get_board_parts": "-quiet -latest_file_version",
-    "get_cells": "-hierarchical -filter -of_objects",
+    "get_cells": "-quiet -hierarchical -filter -of_objects",
     "get_clocks": "-of_objects",
     "get_files": "",
     "get_nets": "-of_objects",
     "get_pins": "-of_objects -filter -leaf",
     "get_ports": "",
+    "get_timing_paths": "-setup -from -to",
     "make_wrapper": "-files -top",
     "opt_design": "",
     "phys_opt_design": "-directive",
     "place_design": "-directive",
+    "report_control_sets": "-file",
+    "report_power": "-file",
+    "report_route_status": "-boolean_check",
+    "report_timing": "-from -to -max_paths -file",
     "report_timing_summary": "-max_paths -return_string",
     "report_utilization": "-file",
     "route_design": "-directive",
@@ -61,7 +71,9 @@ COMMANDS = {
     "set_property": "",
     "synth_design": "-top",
     "update_compile_order": "-fileset",
+    "update_timing": "",
     "validate_bd_design": "",
+    "version": "-short",
     "write_bitstream": "-force",
     "write_checkpoint": "-force",
 }
@@ -90,7 +102,7 @@ def stand_ins(folder, **scripts):
 
 
 class Build:
-    def __init__(self, kit, scratch, fastest_mhz):
+    def __init__(self, kit, scratch, fastest_mhz=400, trouble=""):
         self.folder = shutil.copytree(kit, scratch / "a kit [1]")
         self.firmware = self.folder / "firmware"
         log = scratch / "vivado.log"
@@ -100,7 +112,7 @@ class Build:
             bootgen='cp "$(sed -n "s/.*= pl] //p" "$4")" "$7"',
         )
         environment["VIVADO"] = str(Path(__file__).with_name("vivado.tcl"))
-        environment |= {"VIVADO_LOG": str(log), "FASTEST_MHZ": str(fastest_mhz)}
+        environment |= {"VIVADO_LOG": str(log), "FASTEST_MHZ": str(fastest_mhz), "TROUBLE": trouble}
         self._environment = environment
         self.result = self.make()
         self.log = [line.split("\t") for line in log.read_text().splitlines()]
@@ -159,13 +171,13 @@ def interfaces(kit):
     return found
 
 
-@pytest.mark.parametrize("fastest_mhz", [400, 0])
-@pytest.mark.parametrize("name", ["firmware/my model.twinmac", "build/400mhz/timing.txt"])
-def test_kit_and_make_replace_their_own_output_and_nothing_else(kit, tmp_path, name, fastest_mhz):
-    build = Build(kit, tmp_path, fastest_mhz)
+@pytest.mark.parametrize("trouble", ["", "* hold"])
+@pytest.mark.parametrize("name", ["firmware/my model.twinmac", "build/rtl-400mhz/timing.txt"])
+def test_kit_and_make_replace_their_own_output_and_nothing_else(kit, tmp_path, name, trouble):
+    build = Build(kit, tmp_path, trouble=trouble)
     write_kit(TINY, build.folder, 400)
     assert "in the way" not in build.make().stderr
-    assert build.firmware.exists() == bool(fastest_mhz)
+    assert build.firmware.exists() == (not trouble)
 
     (build.folder / name).parent.mkdir(exist_ok=True)
     (build.folder / name).write_text("mine")
@@ -175,7 +187,9 @@ def test_kit_and_make_replace_their_own_output_and_nothing_else(kit, tmp_path, n
     assert (build.folder / name).read_text() == "mine"
 
 
-def test_the_scripts_use_only_documented_commands_and_options(build):
+def test_the_scripts_use_only_documented_commands_and_options(kit, tmp_path):
+    build = Build(kit, tmp_path, 390, "rtl-* hold")
+    assert {command for command, *_ in build.log} == set(COMMANDS)
     for command, *words in build.log:
         assert {word for word in words if re.match("-[a-z]", word)} <= {*COMMANDS[command].split()}
 
@@ -186,6 +200,21 @@ def test_the_wrapper_connects_every_port_of_the_netlist_at_its_width(kit):
         "iverilog", ["-g2012", "-Wportbind", "-t", "null", "-s", "npu_wrapper", *sources]
     )
     assert "npu_wrapper.v" not in output
+
+
+@pytest.mark.parametrize("variant", ["rtl", "fallback"])
+def test_slang_accepts_the_verilog(kit, variant):
+    compilation = pyslang.ast.Compilation()
+    for path in [
+        kit / variant / "npu.v",
+        kit / "rtl/npu_wrapper.v",
+        kit / "rtl/fan.v",
+        *PRIMITIVES,
+    ]:
+        compilation.addSyntaxTree(pyslang.syntax.SyntaxTree.fromFile(str(path)))
+    errors = [it for it in compilation.getAllDiagnostics() if it.isError()]
+    assert not errors, pyslang.DiagnosticEngine.reportAll(compilation.sourceManager, errors[:5])
+    assert "npu_wrapper" in [it.name for it in compilation.getRoot().topInstances]
 
 
 def test_the_attributes_give_vivado_each_axi_interface(kit):
@@ -216,16 +245,22 @@ def test_the_constraints_name_clocks_cells_and_ports_that_exist(kit, build):
     assert build.settings("CONFIG.CLK_OUT1_PORT") == [Path(core).name]
     assert build.settings("CONFIG.CLK_OUT2_PORT") == [Path(axi).name]
     assert build.calls("set_max_delay") == [
-        ["-datapath_only", "-from", core, "-to", axi, "2.5"],
-        ["-datapath_only", "-from", axi, "-to", core, "2.5"],
+        ["-datapath_only", "-from", core, "-to", axi, "7.5"],
+        ["-datapath_only", "-from", axi, "-to", core, "7.5"],
+        ["-datapath_only", "-from", core, "-to", f"{axi}/cells/cells", "2.5"],
+        ["-datapath_only", "-from", axi, "-to", f"{core}/cells/cells", "2.5"],
     ]
+    assert 'ASYNC_REG = "TRUE"' in (kit / "rtl/npu.v").read_text()
+    assert [words[-1] for words in build.calls("set_multicycle_path")] == ["4", "3"]
+    assert sinks["clocks/resetn"] == "ps/pl_resetn0"
+    assert build.settings("BITSTREAM.CONFIG.OVERTEMPSHUTDOWN") == ["ENABLE"]
     assert {port for (port,) in build.calls("get_ports")} == {"fan_en_b[0]"} and "fan_en_b" in sinks
 
     filters = " ".join(words[-1] for words in build.calls("get_cells") + build.calls("get_pins"))
     (primitive,) = re.findall(r"REF_NAME == (\w+) && NAME =~ system_i/npu/", filters)
     gates = re.findall(rf"^ *{primitive} .*?;", (kit / "rtl/npu.v").read_text(), re.M | re.S)
     pins = set(re.findall(r"REF_PIN_NAME == (\w+)", filters))
-    assert gates and all(pins == set(re.findall(r"\.(\w+)\(", gate)) for gate in gates)
+    assert len(gates) == 1 and all(pins == set(re.findall(r"\.(\w+)\(", gate)) for gate in gates)
 
 
 def test_block_design_overlay_and_driver_agree(build, base_tree):
@@ -256,20 +291,50 @@ def test_block_design_overlay_and_driver_agree(build, base_tree):
     assert "Warning" not in build.result.stderr
 
 
-def test_a_build_that_fails_timing_steps_down_and_says_what_it_reached(kit, tmp_path, base_tree):
-    build = Build(kit, tmp_path, fastest_mhz=310)
-    assert build.settings("CONFIG.CLKOUT1_REQUESTED_OUT_FREQ") == ["400.0", "333.0", "300.0"]
-    assert len(build.calls("write_bitstream")) == 1
-    assert build.result.stdout.endswith(f"{TINY.hash:08x} met timing with the core at 300.0 MHz.\n")
+def attempts(build):
+    return [words[-1] for words in build.calls("create_project")]
+
+
+def test_a_core_that_misses_is_slowed_on_the_routed_design(kit, tmp_path, base_tree):
+    build = Build(kit, tmp_path, fastest_mhz=385)
+    assert attempts(build) == ["rtl-400mhz"] and len(build.calls("route_design")) == 1
+    assert build.settings("CLKOUT0_DIVIDE_F") == ["4.250"]  # 4.125 would give 388 MHz
+    order = [
+        command
+        for command, *_ in build.log
+        if re.match("update_t|report_timing_s|write_bit", command)
+    ]
+    assert order[-3:] == ["update_timing", "report_timing_summary", "write_bitstream"]
+    assert build.result.stdout.endswith(f"{TINY.hash:08x} met timing with the core at 376.5 MHz.\n")
     tree = applied(base_tree, build.firmware / "twinmac.dtbo")
     (hz,) = cells(tree, "/axi/twinmac@80000000", board.CLOCK_PROPERTIES["core"])
-    assert hz == pytest.approx(300e6, rel=1e-3)
+    assert hz == pytest.approx(1600e6 / 4.25, rel=1e-3)
 
 
-def test_no_bitstream_is_left_when_every_clock_fails(build, tmp_path):
-    again = Build(build.folder, tmp_path, fastest_mhz=200)
-    assert again.result.returncode and "Timing failed at every clock" in again.result.stdout
-    assert again.settings("CONFIG.CLKOUT1_REQUESTED_OUT_FREQ")[-1] == "250.0"
+@pytest.mark.parametrize(
+    "trouble",
+    ["synth_design", "place_design", "route_design", "unrouted", "hold", "write_bitstream"],
+)
+def test_any_other_failure_leads_to_the_fallback_and_then_to_slower_clocks(kit, tmp_path, trouble):
+    build = Build(kit, tmp_path, trouble=f"*-400mhz {trouble}")
+    assert attempts(build) == ["rtl-400mhz", "fallback-400mhz", "fallback-333mhz"]
+    assert len(build.calls("set_multicycle_path")) == 2 * (trouble != "synth_design")
+    assert (build.firmware / "result.txt").read_text() == (
+        "Vivado 2024.1 built fallback/npu.v.\n"
+        f"Hardware {TINY.hash:08x} met timing with the core at 333.0 MHz.\n"
+    )
+
+
+def test_a_report_that_fails_costs_no_bitstream(kit, tmp_path):
+    build = Build(kit, tmp_path, trouble="* report_power")
+    assert attempts(build) == ["rtl-400mhz"] and build.firmware.exists()
+
+
+@pytest.mark.parametrize(("fastest_mhz", "trouble"), [(200, "hold"), (400, "unrouted")])
+def test_no_bitstream_is_left_when_every_attempt_fails(build, tmp_path, fastest_mhz, trouble):
+    again = Build(build.folder, tmp_path, fastest_mhz, f"* {trouble}")
+    assert again.result.returncode and "Every attempt failed" in again.result.stdout
+    assert attempts(again)[-1] == "fallback-250mhz" and not again.calls("write_bitstream")
     assert not list(again.folder.rglob("*.bit*")) and not again.firmware.exists()
 
 
@@ -285,10 +350,22 @@ def test_the_header_compiles_and_matches_the_register_table(kit, tmp_path):
     run_tool("gcc", [*flags, "-I", kit, tmp_path / "use.c"])
 
 
-def install(folder, scratch, *arguments, **tools):
-    record = 'echo "${0##*/} $*" >> "$DESTDIR/commands"'
-    usual = dict.fromkeys(("xmutil", "modprobe", "groupadd", "usermod", "udevadm"), record)
-    environment = stand_ins(scratch / "tools", **usual | {"id": "echo 0"} | tools)
+RECORD = 'echo "${0##*/} $*" >> "$DESTDIR/commands"'
+UIO = 'mkdir -p "$DESTDIR/sys/class/uio/uio4"; echo twinmac > "$DESTDIR/sys/class/uio/uio4/name"'
+POOL = 'mkdir -p "$DESTDIR/sys/class/u-dma-buf/twinmac-low"'
+HIGH = "sys/firmware/devicetree/base/reserved-memory/twinmac-high-memory/size"
+BOARD = {
+    "proc/meminfo": "MemTotal: 4000000 kB\nCmaTotal: 819200 kB\nCmaFree: 307200 kB",
+    "proc/cmdline": "console=ttyPS1 uio_pdrv_genirq.of_id=generic-uio cma=800M",
+}
+
+
+def install(folder, scratch, *arguments, files=None, **tools):
+    for name, text in (BOARD | (files or {})).items():
+        put(scratch / name, text)
+    usual = dict.fromkeys(("modprobe", "groupadd", "usermod", "udevadm", "journalctl"), RECORD)
+    usual |= {"xmutil": f"{RECORD}; {UIO}; {POOL}", "id": "echo 0", "dmesg": "echo its last words"}
+    environment = stand_ins(scratch / "tools", **usual | tools)
     environment |= {"DESTDIR": str(scratch), "SUDO_USER": "ada"}
     return subprocess.run(
         [folder / "install.sh", *arguments], env=environment, capture_output=True, text=True
@@ -305,10 +382,10 @@ def test_install_loads_the_firmware_and_can_reserve_the_high_pool(build, tmp_pat
     assert result.returncode == 0, result.stderr
 
     installed = {path.name for path in (tmp_path / "lib/firmware/xilinx/twinmac").iterdir()}
-    assert installed == {"twinmac.bit.bin", "twinmac.dtbo", "shell.json"}
+    assert installed == {"twinmac.bit.bin", "twinmac.dtbo", "shell.json", "result.txt"}
     commands = (tmp_path / "commands").read_text().splitlines()
     assert "usermod --append --groups twinmac ada" in commands
-    assert commands[-1] == "xmutil loadapp twinmac"
+    assert commands[-2] == "xmutil loadapp twinmac"
 
     pool, region = board.HIGH_POOL, f"/reserved-memory/{board.HIGH_POOL.name}-memory"
     assert cells(tree, f"/{pool.name}", "memory-region") == cells(tree, region, "phandle")
@@ -324,6 +401,14 @@ def test_install_loads_the_firmware_and_can_reserve_the_high_pool(build, tmp_pat
         ("run make", "board", [], {}),
         ("with sudo", "firmware", [], {"id": "echo 1000"}),
         ("u-dma-buf is not installed", "firmware", [], {"modprobe": "exit 1"}),
+        ("sets 0 MiB of contiguous", "firmware", [], {"files": {"proc/meminfo": "MemTotal: 4 kB"}}),
+        ("sets 256 MiB", "firmware", [], {"files": {"proc/meminfo": "CmaTotal: 262144 kB"}}),
+        (
+            "sets 128 MiB",
+            "firmware",
+            [],
+            {"files": {"proc/meminfo": "CmaTotal: 2097152 kB", HIGH: ""}},
+        ),
     ],
 )
 def test_install_names_what_is_missing_before_it_changes_anything(
@@ -332,6 +417,27 @@ def test_install_names_what_is_missing_before_it_changes_anything(
     result = install(build.folder / folder, tmp_path, *arguments, **tools)
     assert result.returncode and cause in result.stderr
     assert not (tmp_path / "lib").exists()
+
+
+FAILS = "[ $1 = loadapp ] && echo twinmac: load Error: -1; exit 0"
+
+
+@pytest.mark.parametrize(
+    ("cause", "xmutil", "files"),
+    [
+        ("did not load: see", FAILS, {}),
+        ("did not load: see", f"{UIO}; {POOL}; {FAILS}", {}),  # an older build is still there
+        ("did not load: see", "exit 255", {}),
+        ("in the way: pynq.", FAILS, {"sys/kernel/config/device-tree/overlays/pynq/status": ""}),
+        ("put uio_pdrv_genirq.of_id", POOL, {"proc/cmdline": "cma=1000M"}),
+        ("made no UIO device", POOL, {"sys/class/uio/uio0/name": "twinmac-other"}),
+        ("608 MiB was not made, with 300 MiB", UIO, {}),
+    ],
+)
+def test_install_says_why_a_load_failed(build, tmp_path, cause, xmutil, files):
+    result = install(build.firmware, tmp_path, files=files, xmutil=xmutil)
+    assert result.returncode and cause in result.stderr.splitlines()[-1]
+    assert "its last words" in result.stderr and "selftest" not in result.stdout
 
 
 def test_what_the_chip_cannot_do_is_refused(tmp_path):

@@ -10,9 +10,11 @@ import pytest
 
 from twinmac.cli import main
 from twinmac.errors import TwinmacError
-from twinmac.export.synth import MAX_LOGIC_LEVELS, Resources, Synthesis, synthesise
+from twinmac.export.synth import GUIDELINES, MAX_LOGIC_LEVELS, Resources, Synthesis, synthesise
+from twinmac.export.timing import Crossing
 from twinmac.export.verilog import write_design
 from twinmac.rtl.blocks.scaler import Scaler, ScalerConfig
+from twinmac.rtl.gemv.dot_product import DotProduct
 
 
 def twinmac(capsys, *arguments):
@@ -55,6 +57,14 @@ def test_small_luts_merge_only_while_they_read_six_nets(known):
     assert known.unmerged_levels == 6
 
 
+def test_paths_between_clocks_and_past_a_gate_are_counted_apart(known):
+    assert known.crossings == [
+        Crossing("aclk", "core_clk", "static", bits=2, levels=2),  # `crossed` and `from_memory`
+        Crossing("core_clk", "gated core_clk", "gate", bits=1, levels=5),
+    ]
+    assert known.control_sets == 4  # each of three clocks, and the enable of `wide`
+
+
 def test_a_net_of_high_fan_out_is_named(known):
     (net,) = known.fan_outs
     assert (net.loads, net.driver, net.registered) == (301, "link_0.o", False)
@@ -71,7 +81,7 @@ def test_missing_registers_are_named_only_for_ports_that_are_read(known):
 
 def test_a_design_fits_up_to_four_fifths_of_the_luts():
     def report(**usage):
-        return Synthesis("", Resources(**usage), {}, "clk", [], 0, {}, [], []).as_json()
+        return Synthesis("", Resources(**usage), {}, "clk", [], 0, {}, [], [], [], 0).as_json()
 
     assert report(lut=94_000, ff=187_000, dsp=1248, bram36=144, uram=64)["fits"]
     for over in ({"lut": 94_001}, {"ff": 187_001}, {"dsp": 1249}, {"bram36": 144.5}, {"uram": 65}):
@@ -127,36 +137,49 @@ def test_the_scaler_with_live_scales_is_three_dsps(tmp_path):
     assert report.logic_levels <= MAX_LOGIC_LEVELS and report.missing_registers == []
 
 
+def test_fabric_adders_take_no_dsp(tmp_path):
+    write_design(DotProduct(32, in_dsps=False), "dot", tmp_path)
+    report = synthesise(tmp_path)
+    assert report.total.dsp == 0 and report.logic_levels <= 4
+
+
 @pytest.fixture(scope="module")
-def tiny():
+def npu():
     printed = io.StringIO()
     with redirect_stdout(printed), pytest.raises(SystemExit):
-        main(["synth", "npu", "--hardware", "tiny", "--json"])
+        main(["synth", "npu", "--json"])
     return json.loads(printed.getvalue())
 
 
-def test_the_tiny_npu_keeps_to_its_budget(tiny):
-    assert tiny["lut"] <= 62_000 and tiny["ff"] <= 54_000 and tiny["dsp"] <= 153
-    assert tiny["fits"]
+def test_the_kv260_npu_leaves_room_to_place_and_route(npu):
+    assert npu["fits"] and npu["lut"] <= 85_000 and npu["dsp"] <= 1232
+    assert all(npu[name] <= most for name, most in GUIDELINES.items())
 
 
-def test_no_memory_of_the_tiny_npu_turns_into_flip_flops(tiny):
+def test_no_memory_of_the_npu_turns_into_flip_flops(npu):
     def where(resource):
-        units = tiny["units"].items()
+        units = npu["units"].items()
         return {name: unit[resource] for name, unit in units if "." not in name and unit[resource]}
 
-    assert where("uram") == {"l2": 4 * 4, "weight_buffer": 8}  # 72 bits of a word in each
-    assert where("bram36") == {"dispatcher": 19, "matrix": 4 * 2, "sfu": 8 * 5}
+    assert where("uram") == {"l2": 4 * 3 * 4, "weight_buffer": 2 * 8}  # 72 bits of a word in each
+    engines = {"results": 32, "tiles": 2 * 4 * 2, "GEMV sums": 4 * 2}
+    control = {"arguments": 4, "dispatcher": 22, "fetch": 8}
+    assert where("bram36") == control | {"matrix": sum(engines.values()), "sfu": 8 * 5}
 
 
-def test_the_tiny_npu_has_shallow_logic_and_every_dsp_and_ram_register(tiny):
-    assert tiny["clock"] == "core_clk"
-    assert 0 < tiny["logic_levels"] <= MAX_LOGIC_LEVELS, tiny["paths"][0]
-    assert tiny["missing_registers"] == []
-    assert [net for net in tiny["fan_outs"] if not net["registered"]] == []
+def test_the_npu_has_shallow_logic_and_every_dsp_and_ram_register(npu):
+    assert npu["clock"] == "core_clk"
+    assert 0 < npu["logic_levels"] <= 4 and npu["unmerged_levels"] <= 5, npu["paths"][0]
+    assert npu["other_clocks"]["aclk"] <= 4
+    assert npu["missing_registers"] == [] and npu["fan_outs"] == []
 
 
-def test_the_sfu_and_the_post_process_keep_to_their_budget(tiny):
-    units = tiny["units"]["sfu"], tiny["units"]["matrix.post"]
+def test_only_wires_lie_before_a_synchroniser_and_across_the_clock_gate(npu):
+    kinds = sorted((it["kind"], it["levels"]) for it in npu["crossings"] if it["kind"] != "static")
+    assert kinds == [("gate", 0)] * 2 + [("synchroniser", 0)] * 2
+
+
+def test_the_sfu_and_the_post_process_keep_to_their_budget(npu):
+    units = npu["units"]["sfu"], npu["units"]["matrix.post"]
     assert sum(unit["lut"] for unit in units) <= 24_000
     assert [unit["dsp"] for unit in units] == [16 + 2, 2 * 16 + 3]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.random_programs import assert_same, random_case
+from twinmac.devices.dealing import Dealing
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.spec.config import PRESETS, Clocks, GemmConfig, GemvConfig, Hardware, MemoryConfig
 from twinmac.spec.interpreter import Interpreter
@@ -57,6 +58,30 @@ def test_m8_two_arrays_three_cores_and_two_ports_leave_the_specified_bits():
 def test_results_do_not_depend_on_the_ratio_of_the_clocks(clocks):
     with rough(Hardware(TINY.gemm, TINY.gemv, TINY.memory, clocks), stalls=0.1) as device:
         agree(device, range(400, 403))
+
+
+@pytest.mark.parametrize("hardware", [TINY, TINY.fallback], ids=["late clock gate", "fallback"])
+def test_what_ships_gives_the_bits_and_cycles_of_the_simulator(hardware):
+    assert hardware.hash == TINY.hash
+    conditions = Conditions(seed=2, stalls=0.1, state_noise=True)
+    with (
+        closing(Simulator(TINY, conditions)) as usual,
+        closing(Simulator(hardware, conditions, as_shipped=True)) as shipped,
+    ):
+        for seed in range(600, 608):
+            case, reports = random_case(TINY, seed), []
+            for device in (usual, shipped):
+                case.load(device)
+                reports.append(device.run(case.program, case.arguments, trace=True))
+            assert reports[0] == reports[1]
+            assert_same(case.results(shipped), case.run(Interpreter(TINY)))
+
+
+@pytest.mark.parametrize(("stripe_lines", "lead_lines"), [(1, 0), (2, 511), (16, 12), (128, 40)])
+def test_results_do_not_depend_on_how_the_stream_is_dealt(stripe_lines, lead_lines):
+    with rough(TINY) as device:
+        device.deal(Dealing(stripe_lines, lead_lines))
+        agree(device, range(700, 703))
 
 
 def test_runs_repeat_to_the_cycle():

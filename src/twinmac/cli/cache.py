@@ -7,7 +7,14 @@ from typer import Argument
 from twinmac.cli.output import megabytes, print_table
 
 Kind = Literal[
-    "models", "simulators", "verilog", "emulator", "fingerprints", "checkpoints", "commits"
+    "models",
+    "simulators",
+    "verilog",
+    "emulator",
+    "fingerprints",
+    "checkpoints",
+    "commits",
+    "boards",
 ]
 
 

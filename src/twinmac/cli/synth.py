@@ -63,7 +63,7 @@ def synth(
 
 
 def _print_usage(report: "Synthesis") -> None:
-    from twinmac.export.synth import LIMITS, XCK26
+    from twinmac.export.synth import GUIDELINES, LIMITS, XCK26
 
     def row(name: str, usage: "Resources") -> list[str]:
         used = ((getattr(usage, resource), XCK26[resource]) for resource in _COLUMNS)
@@ -80,12 +80,15 @@ def _print_usage(report: "Synthesis") -> None:
     limits = ["limit", *(f"{LIMITS[r]:,} {LIMITS[r] / XCK26[r]:6.1%}" for r in _COLUMNS)]
     print_table([["", *_COLUMNS.values()], *units, row("total", report.total), limits])
     over = ", ".join(_COLUMNS[resource] for resource in report.too_large)
-    print(f"{report.total.lut_memory:,} of the LUTs are memories or shift registers.")
+    print(
+        f"{report.total.lut_memory:,} of the LUTs are memories or shift registers "
+        f"(AMD's guideline: {GUIDELINES['lut_memory']:,})."
+    )
     print(f"It does not fit the XCK26: too many {over}." if over else "It fits the XCK26.")
 
 
 def _print_timing(report: "Synthesis") -> None:
-    from twinmac.export.synth import HIGH_FAN_OUT, MAX_LOGIC_LEVELS
+    from twinmac.export.synth import GUIDELINES, HIGH_FAN_OUT, MAX_LOGIC_LEVELS
 
     print(
         f"\nLogic levels on {report.clock}: {report.logic_levels} (limit {MAX_LOGIC_LEVELS}; "
@@ -95,6 +98,16 @@ def _print_timing(report: "Synthesis") -> None:
         print(f"  {path.levels}  {path.start} -> {path.end}  ({' '.join(path.through)})")
     for clock, levels in report.other_clocks.items():
         print(f"Logic levels on {clock}: {levels}")
+    if report.crossings:
+        rows = [
+            (it.source, it.target, it.kind, f"{it.bits:,}", str(it.levels))
+            for it in report.crossings
+        ]
+        print()
+        print_table([("From", "To", "Crossing", "Bits", "Levels"), *rows])
+    print(
+        f"\nControl sets: {report.control_sets:,} (AMD's guideline: {GUIDELINES['control_sets']:,})"
+    )
     print(f"\nKinds of net with {HIGH_FAN_OUT} loads or more: {len(report.fan_outs)}")
     for net in report.fan_outs[:_LISTED]:
         print(f"  {net.loads:5,}  {net.driver}{'' if net.registered else '  (from logic)'}")

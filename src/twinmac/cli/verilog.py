@@ -67,6 +67,7 @@ def verilog(
     arrays: Annotated[Number, _option(_GEMM, "Arrays, which share the weights.")] = None,
     cores: Annotated[Number, _option(_GEMV, "GEMV cores.")] = None,
     lanes: Annotated[Number, _option(_GEMV, "Lanes in a core.")] = None,
+    adders: Annotated[str | None, _option(_GEMV, "The trees' first stage: dsp or fabric.")] = None,
     hardware: Annotated[
         str | None, _option("gemm, gemv and npu", "A preset or TOML file (kv260).")
     ] = None,

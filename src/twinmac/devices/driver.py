@@ -6,8 +6,9 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from twinmac.devices.dealing import Dealing
 from twinmac.devices.device import Device, Launch, require_segment, require_span
-from twinmac.errors import TwinmacError
+from twinmac.errors import TwinmacError, require_choice, require_range
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import ARGUMENTS
 from twinmac.spec.isa import SEGMENTS
@@ -112,8 +113,20 @@ class Driver(Device):
 
         self._stop()
         self._set("watchdog", watchdog_cycles)
+        self.deal(Dealing())
         for segment in range(SEGMENTS):
             self._map(segment, 0, 0)
+
+    def deal(self, dealing: Dealing) -> None:
+        """For all later runs. It changes their time, and none of their results."""
+        most = Dealing()
+        stripes = [1 << shift for shift in range(most.stripe_lines.bit_length())]
+        require_choice("stripe_lines", dealing.stripe_lines, stripes)
+        require_range("lead_lines", dealing.lead_lines, 0, most.lead_lines)
+        self._stop()
+        self._set("stripe_shift", stripes.index(dealing.stripe_lines))
+        self._set("lead_lines", dealing.lead_lines)
+        self.dealing = dealing
 
     def allocate(self, segment: int, size_bytes: int) -> None:
         require_segment(segment, size_bytes)

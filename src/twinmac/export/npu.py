@@ -11,21 +11,27 @@ from twinmac.spec.config import Hardware
 _SOURCES = ("spec/*.py", "rtl/**/*.py", "rtl/**/*.v", "export/npu.py", "export/verilog.py")
 
 
-def npu_key(hardware: Hardware, name: str = "") -> str:
+def npu_key(hardware: Hardware, name: str = "", stops_idle: bool = False) -> str:
     """Differs wherever the Verilog does, and is cheap: it does not import Amaranth."""
-    return f"{hardware.hash:08x}-{source_digest(_SOURCES, version('amaranth'), name)}"
+    settings = version("amaranth"), hardware.gemm, hardware.gemv, name, stops_idle
+    return f"{hardware.hash:08x}-{source_digest(_SOURCES, *settings)}"
 
 
-def write_npu(hardware: Hardware, folder: Path, name: str = "") -> None:
-    """Write `rtl/npu.v` and `primitives/`. A `name` is put before every module's."""
+def write_npu(hardware: Hardware, folder: Path, name: str = "", stops_idle: bool = False) -> None:
+    """Write `rtl/npu.v` and `primitives/`. A `name` is put before every module's.
+
+    `stops_idle` is for the simulator alone: it adds gates that stop the clocks of idle units.
+    """
 
     def generate(entry: Path) -> None:
         from twinmac.export.verilog import write_design
         from twinmac.rtl.npu import Npu
+        from twinmac.rtl.primitives.clock_gate import StopsIdleClocks
 
         with progress("Generating the NPU's Verilog (once)"):
-            write_design(Npu(hardware), f"{name}_npu" if name else "npu", entry)
+            top, platform = f"{name}_npu" if name else "npu", stops_idle and StopsIdleClocks()
+            write_design(Npu(hardware), top, entry, platform=platform or None)
 
-    entry = cached("verilog", npu_key(hardware, name), generate)
+    entry = cached("verilog", npu_key(hardware, name, stops_idle), generate)
     for part in entry.iterdir():
         shutil.copytree(part, folder / part.name, dirs_exist_ok=True)

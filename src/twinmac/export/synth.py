@@ -18,9 +18,11 @@ LIMITS = XCK26 | {"lut": 94_000, "ff": 187_000}
 """A design fits if it leaves a fifth of the fabric free, for the tools to place and route it."""
 MAX_LOGIC_LEVELS = 5
 HIGH_FAN_OUT = 256
+GUIDELINES = {"lut_memory": 14_400, "control_sets": 2_196}
+"""AMD's, past which timing gets hard: 25% of the LUTs that can be memory, 15% of the slices."""
 
 _PATHS_NAMED = 20
-_UNIT_DEPTH = 3
+_UNIT_DEPTH = 4
 
 _LUT_MEMORIES = {
     1: "SRL16E SRLC32E RAM32X1S RAM64X1S",
@@ -71,6 +73,8 @@ class Synthesis:
     """The most levels between the registers of each."""
     fan_outs: list[timing.FanOut]
     missing_registers: list[str]
+    crossings: list[timing.Crossing]
+    control_sets: int
 
     @property
     def logic_levels(self) -> int:
@@ -135,6 +139,8 @@ def analyse(design: dict[str, Any], top: str) -> Synthesis:
         other_clocks={clock: _deepest(paths(clock)) for clock in clocks[1:]},
         fan_outs=timing.fan_outs(netlist, HIGH_FAN_OUT),
         missing_registers=timing.missing_registers(netlist),
+        crossings=timing.crossings(netlist),
+        control_sets=timing.control_sets(netlist),
     )
 
 

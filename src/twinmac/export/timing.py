@@ -17,6 +17,8 @@ _LUT_INPUTS = 6
 _LUT = re.compile(r"LUT\d|INV")
 _LOGIC = re.compile(r"LUT\d|INV|CARRY\d|MUXF\d")
 _LUT_MEMORY = re.compile(r"RAM\d+[MX].*|SRL.*")
+_PORT_B = re.compile(r"ADDRBWRADDR|ENBWREN|WEBWE|DINP?BDINP?")
+_ONLY_READS = re.compile(r"ADDR[A-G]|DPRA\d?")
 _READ_ADDRESS = re.compile(r"A\d?|ADDR[A-H]|DPRA\d?")
 
 
@@ -29,6 +31,19 @@ class Path:
     """The kind of each level."""
     count: int
     """Paths as deep that end at the same register, in any lane and bit."""
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """All the paths of one kind from one clock tree to another."""
+
+    source: str
+    target: str
+    kind: str
+    """`synchroniser`, `static` for any other between two clocks, or `gate`."""
+    bits: int
+    """The nets that are sampled."""
+    levels: int
 
 
 @dataclass(frozen=True)
@@ -48,15 +63,34 @@ def _data_inputs(cell: Cell) -> Iterator[int]:
             yield from (net for net in nets if net != CONSTANT)
 
 
-def _clock(netlist: Netlist, cell: Cell) -> int | None:
-    """The net that a cell's clock comes from, before any gate."""
-    pin = next((pin for pin in _CLOCK_PINS if pin in cell.inputs), None)
-    if pin is None:
-        return None
-    net = cell.inputs[pin][0]
+def _tree(cell: Cell, pin: str = "") -> int | None:
+    """The clock net of a cell's outputs, or of one of its inputs."""
+    clock = next((it for it in _CLOCK_PINS if it in cell.inputs), None)
+    if clock == "CLKARDCLK" and _PORT_B.fullmatch(pin):
+        clock = "CLKBWRCLK"
+    return cell.inputs[clock][0] if clock in cell.inputs else None
+
+
+def _root(netlist: Netlist, net: int | None) -> int | None:
+    """The net that a clock comes from, before any gate."""
     while net in netlist.drivers and netlist.drivers[net].kind == "BUFGCE":
         net = netlist.drivers[net].inputs["I"][0]
     return net
+
+
+def _clock(netlist: Netlist, cell: Cell) -> int | None:
+    return _root(netlist, _tree(cell))
+
+
+def _captures(netlist: Netlist) -> Iterator[tuple[Cell, int, list[int]]]:
+    """Each clocked cell, once for each of its clock nets, with the inputs that this samples."""
+    for cell in netlist.cells:
+        by_tree: dict[int | None, list[int]] = defaultdict(list)
+        is_lut_memory = _LUT_MEMORY.fullmatch(cell.kind)
+        for pin, nets in cell.inputs.items() if _tree(cell) is not None else ():
+            if pin not in _CLOCK_PINS and not (is_lut_memory and _ONLY_READS.fullmatch(pin)):
+                by_tree[_tree(cell, pin)] += (net for net in nets if net != CONSTANT)
+        yield from ((cell, tree, nets) for tree, nets in by_tree.items() if tree is not None)
 
 
 def clocks(netlist: Netlist) -> dict[str, int]:
@@ -94,13 +128,17 @@ class Depths:
 
     Yosys maps each module alone, and so leaves chains of small LUTs across their boundaries. With
     `merge_luts`, a chain that reads at most six nets in all is the one LUT that it can be.
-    In a design with one clock, the ports count as registers.
+    In a design with one clock, the ports count as registers. `tree` narrows the registers to those
+    on one side of its gates.
     """
 
-    def __init__(self, netlist: Netlist, clock: str, *, merge_luts: bool) -> None:
+    def __init__(
+        self, netlist: Netlist, clock: str, *, merge_luts: bool, tree: int | None = None
+    ) -> None:
         all_clocks = clocks(netlist)
         self._netlist, self._merge_luts = netlist, merge_luts
         self._clock, self._with_ports = all_clocks[clock], len(all_clocks) == 1
+        self._tree = tree
         self._arrivals: dict[int, _Arrival | None] = {CONSTANT: None}
         self._entered: set[int] = set()
 
@@ -115,11 +153,11 @@ class Depths:
 
     def _through(self, cell: Cell | None, net: int) -> _Arrival | None:
         if cell is None:
-            return _Arrival(0) if self._with_ports else None
+            return _Arrival(0) if self._with_ports and self._tree is None else None
         feeds = {source: adds for source, adds in _feeds(cell, net) if source != CONSTANT}
         reached = {source: found for source in feeds if (found := self._arrival(source))}
         options = [_Arrival(found.levels + feeds[s], s) for s, found in reached.items()]
-        if _clock(self._netlist, cell) == self._clock:
+        if _clock(self._netlist, cell) == self._clock and self._tree in (None, _tree(cell)):
             options.append(_Arrival(int(bool(_LUT_MEMORY.fullmatch(cell.kind)))))
         deepest = max(options, key=lambda option: option.levels, default=None)
         if not (deepest and self._merge_luts and _LUT.fullmatch(cell.kind)):
@@ -131,13 +169,17 @@ class Depths:
             return _Arrival(deepest.levels - 1, deepest.previous, merged)
         return deepest._replace(lut_inputs=frozenset(feeds))
 
+    def levels(self, net: int) -> int | None:
+        found = self._arrival(net)
+        return found and found.levels
+
     def _ends(self) -> Iterator[tuple[str, int, int]]:
         """Each register's name, with the levels and the net of its deepest input."""
         netlist = self._netlist
         ends: list[tuple[Cell | str, list[int]]] = [
-            (cell, list(_data_inputs(cell)))
-            for cell in netlist.cells
-            if _clock(netlist, cell) == self._clock
+            (cell, nets)
+            for cell, tree, nets in _captures(netlist)
+            if _root(netlist, tree) == self._clock
         ]
         for end, nets in [*ends, *(netlist.outputs.items() if self._with_ports else ())]:
             if reached := [(found.levels, net) for net in nets if (found := self._arrival(net))]:
@@ -165,6 +207,32 @@ class Depths:
             start, through = self._trace(net)
             paths.append(Path(levels, start, end, through, sum(e[0] == levels for e in ends)))
         return sorted(paths, key=lambda path: (-path.levels, -path.count, path.end))
+
+
+def crossings(netlist: Netlist) -> list[Crossing]:
+    """Between the clocks, and between the two sides of each clock gate."""
+    roots = {net: name for name, net in clocks(netlist).items()}
+    captures = [it for it in _captures(netlist) if _root(netlist, it[1]) in roots]
+    trees = {tree: roots[_root(netlist, tree) or 0] for _, tree, _ in captures}
+    names = {tree: roots.get(tree) or f"gated {clock}" for tree, clock in trees.items()}
+    found: dict[tuple[str, str, str], dict[int, int]] = defaultdict(dict)
+    for source, clock in trees.items():
+        depths = Depths(netlist, clock, merge_luts=True, tree=source)
+        for cell, target, nets in captures:
+            for net in nets if target != source else ():
+                if (levels := depths.levels(net)) is not None:
+                    kind = "synchroniser" if cell.name.endswith("synchroniser") else "static"
+                    kind = "gate" if trees[target] == clock else kind
+                    found[names[source], names[target], kind][net] = levels
+    return [Crossing(*key, len(it), max(it.values())) for key, it in sorted(found.items())]
+
+
+def control_sets(netlist: Netlist) -> int:
+    """The different clocks, enables and resets of flip-flops. Those of a slice must share them."""
+    flip_flops = (cell.inputs for cell in netlist.cells if cell.kind.startswith("FD"))
+    return len(
+        {tuple(nets[0] for pin, nets in sorted(it.items()) if pin != "D") for it in flip_flops}
+    )
 
 
 def fan_outs(netlist: Netlist, least: int) -> list[FanOut]:

@@ -2,17 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, product
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.compiler.assembler import Assembler
+from twinmac.compiler.expression import FIRST_ROW, Runs
 from twinmac.devices.backends import ModelledDevice
+from twinmac.devices.dealing import Dealing
 from twinmac.devices.device import Device
+from twinmac.devices.driver import Driver
+from twinmac.perf.cycles import predict
 from twinmac.spec import isa
+from twinmac.spec.config import Hardware
+from twinmac.spec.instruction import PLAIN_ARGUMENTS
 from twinmac.spec.isa import MatmulFlags, Opcode, Operand, Output, Role, VectorFlags
 from twinmac.spec.layout import LINE_BYTES, WORD_BYTES
 from twinmac.spec.numbers import to_bf16
@@ -23,6 +30,16 @@ _SOURCE, _TARGET = 0, 1
 _SEGMENT_BYTES = 2 << 20
 _OPERAND_WORDS = 2048
 """The start of L2 holds operands, and results follow."""
+_LIST_AT, _ENTRIES = 2 * PLAIN_ARGUMENTS, [5, 0, 3, 4, 0xA5A5_A5A5, 7]
+_ARGUMENTS = [0] * (_LIST_AT - 1) + _ENTRIES
+_ARGUMENTS[PLAIN_ARGUMENTS - 1 : PLAIN_ARGUMENTS + 1] = 0, 1
+"""Two descriptors of one term, which is the round's number, and a list."""
+
+SWEEP = tuple(
+    Dealing(stripe, lead) for stripe in (128, 64, 32, 16, 8, 4) for lead in (511, 128, 64, 32)
+)
+"""The default comes first."""
+_SWEEP_RUNS, _LEAST_GAIN = 3, 1.01
 
 
 @dataclass(frozen=True)
@@ -46,10 +63,10 @@ class SelfTest:
 class _Script:
     """Builds a program that leaves each of its results in the target segment."""
 
-    def __init__(self, device: Device) -> None:
-        self.hardware = device.hardware
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
         sizes = {_SOURCE: _SEGMENT_BYTES, _TARGET: _SEGMENT_BYTES}
-        self.assembler = Assembler(device.hardware, segment_bytes=sizes)
+        self.assembler = Assembler(hardware, segment_bytes=sizes)
         self.emit = self.assembler.emit
         self._stored_bytes = 0
 
@@ -127,6 +144,20 @@ def _vectors(script: _Script) -> None:
         script.store(results, tokens * (pitch + 1))
 
 
+def _lists(script: _Script) -> None:
+    script.load(_OPERAND_WORDS)
+    listed = {"list_at": _LIST_AT + FIRST_ROW, "list_limit": 6, "rows": 3}
+    with script.assembler.loop(2, Runs(batch_rows=2)):
+        script.emit(
+            Opcode.LOAD, segment=_SOURCE, **listed, lines=2, ddr_pitch_lines=2, dest_pitch=4
+        )
+        script.emit(Opcode.CVO_EXP, flags=VectorFlags.causal | VectorFlags.tree, tokens=3, heads=1,
+                    length=64, visible=60, list_at=_LIST_AT + 3, src_pitch=4,
+                    dest_pitch=4)  # fmt: skip
+        script.emit(Opcode.STORE, segment=_TARGET, **listed, planes=1, row_bytes=128, src_pitch=4,
+                    ddr_pitch_bytes=128)  # fmt: skip
+
+
 def _stream_weights(script: _Script) -> None:
     blocks, groups = 16, 64
     script.emit(
@@ -153,6 +184,7 @@ _UNITS: dict[str, Callable[[_Script], None]] = {
     "GEMM": partial(_matmuls, Opcode.GEMM),
     "GEMV": partial(_matmuls, Opcode.GEMV),
     "SFU": _vectors,
+    "Loops and lists": _lists,
 }
 _TRANSFERS = {"weight stream": _stream_weights, "store": _store_run}
 
@@ -165,25 +197,58 @@ def selftest(device: Device) -> SelfTest:
         for each in (device, emulator):
             each.attach(_SOURCE, source)
         checks = tuple(
-            Check(unit, _compare(device, emulator, _program(device, write)))
+            Check(unit, _compare(device, emulator, _program(device.hardware, write)))
             for unit, write in _UNITS.items()
         )
     result = SelfTest(checks, {})
     if result.passed:
         for name, write in _TRANSFERS.items():
-            result.gb_per_s[name] = _gb_per_s(device, device.run(_program(device, write)))
+            result.gb_per_s[name] = _gb_per_s(
+                device.hardware, device.run(_program(device.hardware, write))
+            )
     return result
 
 
-def _program(device: Device, write: Callable[[_Script], None]) -> Program:
-    script = _Script(device)
+def tune(device: Driver) -> dict[Dealing, float]:
+    """The weight stream's GB/s for each way to deal it, after `selftest`. The best stays set.
+
+    A later one has to gain more than the noise of a few runs.
+    """
+    program, rates, best = _program(device.hardware, _stream_weights), {}, SWEEP[0]
+    for dealing in SWEEP:
+        device.deal(dealing)
+        reports = (device.run(program) for _ in range(_SWEEP_RUNS))
+        rates[dealing] = median(_gb_per_s(device.hardware, it) for it in reports)
+        best = dealing if rates[dealing] > _LEAST_GAIN * rates[best] else best
+    device.deal(best)
+    return rates
+
+
+def as_measured(hardware: Hardware, gb_per_s: float) -> Hardware:
+    """With DDR's rates scaled until the cycle model gives the weight stream that it measured."""
+    program = _program(hardware, _stream_weights)
+
+    def scaled(factor: float) -> Hardware:
+        rates = tuple(round(factor * it, 2) for it in hardware.ddr.gb_per_s)
+        return replace(hardware, ddr=replace(hardware.ddr, gb_per_s=rates))
+
+    def miss(factor: float) -> tuple[float, float]:
+        """Where something else is the limit, any factor will do, and 1 is the likeliest."""
+        predicted = _gb_per_s(hardware, predict(program, (), scaled(factor)))
+        return round(abs(predicted / gb_per_s - 1), 3), abs(factor - 1)
+
+    return scaled(min(np.arange(0.1, 2, 0.0025).tolist(), key=miss))
+
+
+def _program(hardware: Hardware, write: Callable[[_Script], None]) -> Program:
+    script = _Script(hardware)
     write(script)
     return script.assembler.routine().program
 
 
 def _results(device: Device, program: Program) -> NDArray[np.uint8]:
     device.allocate(_TARGET, _SEGMENT_BYTES)
-    device.run(program)
+    device.run(program, _ARGUMENTS)
     return device.read(_TARGET, 0, _SEGMENT_BYTES)
 
 
@@ -196,5 +261,5 @@ def _compare(device: Device, emulator: Device, program: Program) -> str | None:
     return f"{wrong.size} bytes differ, the first at offset {wrong[0]}" if wrong.size else None
 
 
-def _gb_per_s(device: Device, report: Report) -> float:
-    return report.ddr_bytes / report.cycles * device.hardware.clocks.core_mhz / 1000
+def _gb_per_s(hardware: Hardware, report: Report) -> float:
+    return report.ddr_bytes / report.cycles * hardware.clocks.core_mhz / 1000

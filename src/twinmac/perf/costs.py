@@ -1,4 +1,8 @@
-"""What each instruction costs by itself, in core clocks. The latencies are counted on the RTL."""
+"""What each instruction costs by itself, in core clocks.
+
+Latencies that depend on the configuration come from `spec.latencies`. A test holds the sums to the
+RTL, to the clock.
+"""
 
 import numpy as np
 
@@ -11,17 +15,17 @@ from twinmac.spec.layout import BLOCK, BURST_BYTES, LANES, LINE_BYTES
 from twinmac.spec.weights import VALUES, WEIGHT_FORMATS
 
 ISSUE_CLOCKS = 4
-WAKE_CLOCKS = 4
-"""From the end of an instruction to the start of one that waits for it, and more for a unit whose
-clock has stopped."""
-ENGINE_LEAD = 15
+"""From the end of an instruction to the start of one that waits for it."""
+ENGINE_LEAD = 14
 """From the start of a matmul to its first operands in the engine."""
-GEMM_LATENCY = 32
-GEMV_LATENCY = 42
-"""From the last operands to the first result in L2, beside the way through the array."""
-POST_SETUP_CLOCKS = 40
+GEMM_LATENCY = 44
+"""From the start of the last pass to the first result in L2, beside the way through the array."""
+GEMV_LATENCY = 41
+"""The same from the end of a row's last pass, beside the adder tree."""
+POST_SETUP_CLOCKS = 51
 """The post-process takes one matmul at a time, and first fetches its scales."""
-LOAD_LATENCY = 7
+MAXIMA_LATENCY = 3
+LOAD_LATENCY = 8
 VECTOR_LATENCIES = {"BF16": 37, "INT8": 52, "a maximum": 56, "a sum": 67, "a peak and a sum": 69}
 """The SFU's, by the last result of an instruction. Its data sheet and its test share these."""
 STORE_LATENCY = 12
@@ -32,9 +36,10 @@ VALUE_PAGES = VALUES.code
 MATRIX, VECTOR, STORE = map(int, Unit)
 _RAW, _RAW_WORDS = int(Output.RAW), isa.BLOCK_WORDS[Output.RAW]
 _ROW_RESULT, _SCALAR = int(isa.VectorFlags.row_result), int(isa.StoreFlags.scalar)
+_FINDEMAX = int(isa.MatmulFlags.findemax)
 _TREE = int(isa.VectorFlags.tree)
-UNIT_LINES, _TILES, _FEED_CLOCKS = np.array(
-    [(form.lines, form.tiles, form.feed_clocks) for form in WEIGHT_FORMATS]
+UNIT_LINES, TILES, FEED_CLOCKS, FILL_CLOCKS = np.array(
+    [(form.lines, form.tiles, form.feed_clocks, form.fill_clocks) for form in WEIGHT_FORMATS]
 ).T.copy()
 """By the code of a weight format."""
 _INT8_OPCODES = tuple(int(code) for code, op in VECTOR_OPS.items() if op.result == Result.INT8)
@@ -94,7 +99,7 @@ def stream_runs(op: Record) -> int:
 @checked
 def unit_busy(op: Record, rates: Record) -> int:
     """Clocks in which the engine takes operands, for one unit of weights."""
-    tiles = _TILES[op.weights]
+    tiles = TILES[op.weights]
     if op.opcode == GEMM:
         return tiles * rates.gemm_passes * ceil_div(op.rows, rates.arrays)
     cores = max(op.parallel_lane % HEAD_PARALLEL, 1)
@@ -104,11 +109,21 @@ def unit_busy(op: Record, rates: Record) -> int:
 
 
 @checked
-def drain_clocks(op: Record) -> int:
+def post_clocks(op: Record) -> int:
     """One block through the post-process."""
-    if op.opcode == GEMV:
-        return BLOCK * op.rows
-    return (_RAW_WORDS if op.output == _RAW else BLOCK // LANES) * op.rows
+    return (_RAW_WORDS if op.output == _RAW else BLOCK // LANES) * np.int64(op.rows)
+
+
+@checked
+def drain_clocks(op: Record) -> int:
+    """One block out of its engine."""
+    return BLOCK * np.int64(op.rows) if op.opcode == GEMV else post_clocks(op)
+
+
+@checked
+def tile_clocks(op: Record, rates: Record) -> int:
+    shift_in = rates.gemm_passes * rates.load_clocks if op.opcode == GEMM else 0
+    return max(unit_busy(op, rates) // TILES[op.weights], shift_in)
 
 
 @checked
@@ -116,19 +131,26 @@ def matrix_clocks(op: Record, rates: Record) -> float:
     """How long an instruction holds its engine or the loader, when it lacks nothing."""
     if op.opcode == LOAD:
         return 2.0 * stream_lines(op)
-    tiles = _TILES[op.weights]
-    shift_in = tiles * rates.gemm_passes * rates.load_clocks if op.opcode == GEMM else 0
-    tile = max(unit_busy(op, rates), _FEED_CLOCKS[op.weights], shift_in)
-    return float(op.blocks) * max(op.groups * tile, drain_clocks(op))
+    block = float(op.groups) * TILES[op.weights] * tile_clocks(op, rates)
+    return block + (op.blocks - 1) * max(block, drain_clocks(op))
+
+
+@checked
+def maxima_clocks(op: Record) -> int:
+    return op.rows + MAXIMA_LATENCY if op.flags & _FINDEMAX else 0
 
 
 @checked
 def matrix_latency(op: Record, rates: Record) -> float:
-    """How much later its last result is in L2."""
+    """How much later its last result is in L2. Rows leave from the last pass as they finish."""
     if op.opcode == LOAD:
         return LOAD_LATENCY
-    array = GEMM_LATENCY + rates.load_clocks + rates.height
-    return drain_clocks(op) + (array if op.opcode == GEMM else GEMV_LATENCY)
+    tile = tile_clocks(op, rates)
+    if op.opcode == GEMM:
+        draining = drain_clocks(op) - tile / rates.gemm_passes
+        return GEMM_LATENCY + rates.array_latency + draining
+    draining = max(drain_clocks(op) - tile + tile / op.rows, BLOCK)
+    return GEMV_LATENCY + rates.tree_latency + draining
 
 
 @checked
@@ -137,13 +159,13 @@ def vector_latency(op: Record) -> int:
 
 
 @checked
-def vector_clocks(op: Record) -> float:
+def vector_clocks(op: Record, rates: Record) -> float:
     words = ceil_div(op.length, LANES)
     if op.opcode in _INT8_OPCODES:
         words += words % 2
     if op.flags & (_ROW_RESULT | _TREE):
         words += 1
-    return float(words) * op.tokens * op.heads + vector_latency(op)
+    return float(words) * op.tokens * op.heads + vector_latency(op) + rates.l2_latency
 
 
 @checked
@@ -175,9 +197,10 @@ def port_clocks(bursts: float, lines: float, seeks: float, rates: Record) -> flo
 def busy_and_latency(op: Record, rates: Record) -> tuple[float, float]:
     """How long an instruction holds its unit, and how much later its result is there."""
     if op.unit == MATRIX:
-        return matrix_clocks(op, rates), matrix_latency(op, rates)
+        feeding = stream_lines(op) / UNIT_LINES[op.weights] * FEED_CLOCKS[op.weights]
+        return max(matrix_clocks(op, rates), feeding), matrix_latency(op, rates) + ENGINE_LEAD
     if op.unit == VECTOR:
-        return vector_clocks(op), 0.0
+        return vector_clocks(op, rates), 0.0
     bursts, lines, seeks = store_bursts(op)
     sending = bursts * port_clocks(1, lines, seeks, rates)
     return sending + rates.latency_clocks, 2 * rates.latency_clocks

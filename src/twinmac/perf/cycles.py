@@ -20,6 +20,8 @@ _ACTOR = np.dtype(
         ("piece", np.int64),
         ("opcode", np.int64),  # of the last instruction
         ("issued", np.float64),  # when the next may start
+        ("fed", np.float64),  # when the feed, or the stream's walker, is through with the last line
+        ("drained", np.float64),  # when the GEMV cores' last sums have left
         ("free", np.float64),
         ("idle", np.float64),  # when the last instruction ended
     ]

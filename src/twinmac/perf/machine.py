@@ -15,8 +15,8 @@ from twinmac.perf.costs import BURST_LINES, MATRIX, STORE, VECTOR, ceil_div
 from twinmac.spec.isa import VectorFlags
 from twinmac.spec.layout import LINE_BYTES, STRIPE_LINES, WORD_BYTES, WRITE_STRIPE_BYTES
 
-START_CLOCKS = 5
-STOP_CLOCKS = 10
+START_CLOCKS = 0
+STOP_CLOCKS = 7
 DISPATCH_CLOCKS = 27
 FETCH_AHEAD = 32
 QUEUED = 768
@@ -24,6 +24,8 @@ QUEUED = 768
 PORT_QUEUE_LINES = 256
 IN_FLIGHT = 4
 FEED_LATENCY = 10
+FEED_AHEAD_TILES = 5
+"""That fit between the feed and an engine."""
 STORE_STEP_BURSTS = 16
 
 _STREAM, _FETCH = 3, 4
@@ -129,7 +131,7 @@ def _may_start(m: _Machine, unit: int) -> float:
     op, finished = m.table[index], m.finished
     waits = finished[0, op.wait_matrix], finished[1, op.wait_vector], finished[2, op.wait_store]
     start = max(m.dispatched[index], max(waits)) + costs.ISSUE_CLOCKS
-    return start if unit == MATRIX else max(start + costs.WAKE_CLOCKS, m.actors[unit].idle + 1)
+    return start if unit == MATRIX else max(start, m.actors[unit].idle + (unit == VECTOR))
 
 
 @checked
@@ -220,12 +222,15 @@ def _stream_step(m: _Machine, now: float) -> None:
     stream, rates, counts = m.actors[_STREAM], m.rates, m.counts[0]
     op = m.table[stream.index]
     order, room = _stream_waits(m)
+    lines, total = _piece_lines(m, _STREAM, op), costs.stream_lines(op)
+    # The real walker is ahead of DDR by what the ports' queues hold.
+    asked = max(stream.fed, order, stream.free - rates.ports * PORT_QUEUE_LINES * rates.line_clocks)
     if not stream.progress:
         counts.stream_wait_order += max(order - max(stream.issued, m.dispatched[stream.index]), 0)
-        stream.issued = max(order, stream.free)
-    counts.stream_wait_room += max(room - max(stream.free, order), 0)
+        stream.issued = asked
+    counts.stream_wait_room += max(room - asked, 0)
+    stream.fed = max(asked, room) + lines
 
-    lines, total = _piece_lines(m, _STREAM, op), costs.stream_lines(op)
     port_changes = lines / STRIPE_LINES if rates.ports > 1 else 0.0
     seeks = port_changes + (costs.stream_runs(op) - 1) * lines / total
     # A burst ends with its stripe, so stripes that are not aligned in DDR take one more.
@@ -282,9 +287,18 @@ def _matrix_step(m: _Machine, now: float) -> None:
     start = m.spans[matrix.index, 0] = _matrix_start(m)
     lines, total = _piece_lines(m, MATRIX, op), costs.stream_lines(op)
     line_clocks = costs.matrix_clocks(op, rates) / total
-    begin = max(now, start + (0 if is_load else costs.ENGINE_LEAD))
-    last_tile = line_clocks * (1 if is_load else costs.UNIT_LINES[op.weights])
-    end = max(begin + lines * line_clocks, m.arrivals[matrix.piece] + FEED_LATENCY + last_tile)
+    begin = max(now, start + (0 if is_load else costs.ENGINE_LEAD + rates.l2_latency))
+    # The feed runs ahead of the engine, as far as the tiles that fit between them.
+    feed_clocks, fill, last_tile = 1.0, 0, 2
+    if not is_load:
+        feed_clocks = costs.FEED_CLOCKS[op.weights] / costs.UNIT_LINES[op.weights]
+        fill, last_tile = costs.FILL_CLOCKS[op.weights], costs.tile_clocks(op, rates)
+    if not matrix.progress:
+        ahead = FEED_AHEAD_TILES * costs.FEED_CLOCKS[op.weights] / costs.TILES[op.weights]
+        matrix.fed = max(matrix.fed, begin - ahead - fill - last_tile)
+    arrival = m.arrivals[matrix.piece] + FEED_LATENCY
+    matrix.fed = max(matrix.fed + lines * feed_clocks, arrival)
+    end = max(begin + lines * line_clocks, matrix.fed + fill + last_tile)
     counts.matrix_wait_weights += end - begin - lines * line_clocks
     for stripe in range(matrix.line // STRIPE_LINES, (matrix.line + lines) // STRIPE_LINES):
         m.freed[stripe] = begin + (end - begin) * (stripe * STRIPE_LINES - matrix.line) / lines
@@ -295,12 +309,17 @@ def _matrix_step(m: _Machine, now: float) -> None:
     if matrix.progress < total:
         return
 
+    matrix.fed = max(matrix.fed + fill, end - FEED_AHEAD_TILES * last_tile)
     end += costs.matrix_latency(op, rates)
     if is_load:
         matrix.issued = end + 2
     else:
         matrix.issued = start + costs.ISSUE_CLOCKS
-        end = max(end, matrix.idle + costs.POST_SETUP_CLOCKS + op.blocks * costs.drain_clocks(op))
+        if op.opcode == costs.GEMV:
+            end = matrix.drained = max(end, matrix.drained + op.blocks * costs.drain_clocks(op))
+        setup = costs.POST_SETUP_CLOCKS + rates.l2_latency
+        end = max(end, matrix.idle + setup + op.blocks * costs.post_clocks(op))
+        end += costs.maxima_clocks(op)
         busy = float(op.blocks) * op.groups * costs.unit_busy(op, rates)
         if op.opcode == costs.GEMM:
             counts.gemm_busy += busy
@@ -328,7 +347,7 @@ def _vector_step(m: _Machine, now: float) -> None:
     vector = m.actors[VECTOR]
     op = m.table[vector.index]
     start = m.spans[vector.index, 0] = _may_start(m, VECTOR)
-    end = max(start + costs.vector_clocks(op), now + costs.vector_latency(op))
+    end = max(start + costs.vector_clocks(op, m.rates), now + costs.vector_latency(op))
     active, waited = _finish(m, VECTOR, end)
     m.counts[0].vector_active += active
     m.counts[0].vector_wait_order += waited
@@ -353,6 +372,8 @@ def _store_step(m: _Machine, now: float) -> None:
     if rates.ports > 1 and op.ddr_pitch_bytes >= WRITE_STRIPE_BYTES:
         seeks = 0.0  # One port seeks while another writes.
     clocks = costs.port_clocks(bursts, bursts * lines, bursts * seeks, rates)
+    if rates.ports > 1:  # Listed rows that lie apart mostly go to different ports.
+        clocks /= 1 + op.jumps / op.rows
     backlog = m.ports[-1] - now - rates.latency_clocks
     if backlog > 0:
         reads = min(backlog, rates.outstanding * BURST_LINES * rates.port_line_clocks)

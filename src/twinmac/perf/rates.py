@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.spec.config import Hardware
+from twinmac.spec.latencies import URAM_WORDS, column_skew, row_skew
 from twinmac.spec.layout import GROUP, LINE_BYTES
 
-CROSSING_CLOCKS = 20
+CROSSING_CLOCKS = 24
 """To DDR and back, beside DDR's own latency."""
 
 
@@ -18,10 +19,13 @@ def rates_of(hardware: Hardware) -> NDArray[np.void]:
     ddr, clocks, gemm, ports = hardware.ddr, hardware.clocks, hardware.gemm, hardware.memory.ports
     per_ns = clocks.core_mhz / 1000
     port_line = LINE_BYTES / min(ddr.gb_per_s[0], 16 * clocks.axi_mhz / 1000) * per_ns
+    skews = row_skew(gemm.height - 1, gemm.cascade) + column_skew(gemm.width - 1)
     counts = {
         "arrays": gemm.arrays,
         "load_clocks": gemm.load_clocks,
-        "height": gemm.height,
+        "l2_latency": hardware.memory.l2_words // hardware.l2_banks > URAM_WORDS,
+        "array_latency": skews + gemm.height.bit_length(),
+        "tree_latency": hardware.gemv.lanes.bit_length(),
         "gemm_passes": gemm.passes_per_tile,
         "gemv_passes": GROUP // hardware.gemv.lanes,
         "ports": ports,

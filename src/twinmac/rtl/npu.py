@@ -23,7 +23,7 @@ from twinmac.rtl.memory.ports import DdrPorts
 from twinmac.rtl.memory.store import StoreUnit
 from twinmac.rtl.memory.stream import WeightStream
 from twinmac.rtl.memory.weight_buffer import WeightBuffer
-from twinmac.rtl.primitives.clock_gate import add_gated, pass_while
+from twinmac.rtl.primitives.clock_gate import add_idling
 from twinmac.rtl.sfu.unit import Sfu
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import Unit
@@ -38,7 +38,7 @@ class Npu(Component):
     """The top module, with the flat port names by which Vivado knows AXI.
 
     Its domains are `axi` and `core`, which always run; `axi_run` and `sync`, the same clocks held
-    in reset between runs; and a gated copy of `sync` for each large unit.
+    in reset between runs; and `arrays`, a copy of the core's clock that may be gated.
     """
 
     def __init__(self, hardware: Hardware) -> None:
@@ -85,6 +85,9 @@ class Npu(Component):
             fetch.length.eq(registers.program_length),
             dispatcher.length.eq(registers.program_length),
             stream.freed.eq(buffer.freed),
+            stream.landed.eq(buffer.landed),
+            stream.lead_lines.eq(registers.lead_lines),
+            *(it.stripe_shift.eq(registers.stripe_shift) for it in (stream, buffer)),
         ]
         wires = [
             (stream.bursts[0], fetch.weight_bursts),
@@ -102,16 +105,14 @@ class Npu(Component):
             *zip(feed.targets, matrix.lines, strict=True),
             *zip(reads, l2.reads, strict=True),
             *zip(writes, l2.writes, strict=True),
+            (matrix.direct, sfu.direct),
             (store.ddr, ddr.write),
         ]
         for source, sink in wires:
             wiring.connect(m, source, sink)
 
-        clearing = Signal()
-        m.d.comb += [feed.clearing.eq(clearing), matrix.clearing.eq(clearing)]
-        sfu_active, sfu_index, sfu_awake = _add_unit(m, "sfu", sfu, dispatcher.vector, clearing)
-        store_active, store_index, _ = _add_unit(m, "store", store, dispatcher.store, clearing)
-        pass_while(m, sfu_awake & sfu_active, matrix.direct, sfu.direct)
+        sfu_active, sfu_index = _add_unit(m, platform, "sfu", sfu, dispatcher.vector)
+        store_active, store_index = _add_unit(m, platform, "store", store, dispatcher.store)
 
         active = [matrix.active, sfu_active, store_active]
         indices = [matrix.oldest, sfu_index, store_index]
@@ -158,7 +159,6 @@ class Npu(Component):
             *(monitor.events[name].eq(event) for name, event in events.items()),
             monitor.moving.eq(moving.any()),
             monitor.complete.eq(dispatcher.complete),
-            clearing.eq(monitor.clearing),
         ]
         m.d.core += self.activity.eq(Cat(*zip(starts, done, strict=True), monitor.running))
 
@@ -175,16 +175,13 @@ class Npu(Component):
         return m
 
 
-def _add_unit(m: Module, name: str, unit: Any, queue: Any, clearing: Value) -> tuple[Value, ...]:
-    """Add a unit that runs one instruction at a time, and sleeps when it has none.
-
-    Returns whether it has one, that one's index, and whether it is awake.
-    """
+def _add_unit(m: Module, platform: Any, name: str, unit: Any, queue: Any) -> tuple[Value, ...]:
+    """Add a unit that runs one instruction at a time. Returns whether it has one, and its index."""
     active, index = Signal(name=f"{name}_active"), Signal(INDEX_BITS, name=f"{name}_index")
-    awake = add_gated(m, name, unit, active | queue.valid, clearing)
-    pass_while(m, awake, queue, unit.instruction)
+    add_idling(m, platform, name, unit, active | queue.valid)
+    wiring.connect(m, queue, unit.instruction)
     with m.If(fire(queue)):
         m.d.sync += [active.eq(1), index.eq(queue.payload.index)]
     with m.Elif(unit.done):
         m.d.sync += active.eq(0)
-    return active, index, awake
+    return active, index

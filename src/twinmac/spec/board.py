@@ -11,6 +11,11 @@ INTERRUPT_SPI = 89
 """Bit 0 of `pl_ps_irq0`, as the device tree counts shared interrupts."""
 REFERENCE_MHZ = 100
 """`pl_clk0`, from which an MMCM makes both of the NPU's clocks."""
+GATE_CLOCKS = 4
+"""That the enable of the arrays' clock gate may take: 10 ns at 400 MHz."""
+STATIC_CLOCKS = 3
+"""Of the faster clock, for a path between the clocks that ends in no synchroniser. A FIFO's data
+rests so long before it is read, and a register that is still during a run far longer."""
 HP_PORTS = (0, 3, 1, 2)
 """The HP port of each AXI master. HP1 and HP2 share a DDR port, so they come last."""
 

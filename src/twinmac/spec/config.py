@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,18 +25,23 @@ def require_npu_width(width: int) -> None:
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """`arrays` arrays of `height` × `width` DSPs: the same weights, different rows."""
+    """`arrays` arrays of `height` × `width` DSPs: the same weights, different rows.
+
+    If `gated`, their clock in the NPU stops while they have no work.
+    """
 
     width: int = 32
     height: int = 32
     cascade: int = 16
     arrays: int = 1
+    gated: bool = True
 
     def __post_init__(self) -> None:
         require_choice("gemm.width", self.width, (2, 4, 8, 16, 32))
         require_choice("gemm.height", self.height, (2, 4, 8, 16, 32))
         require_range("gemm.cascade", self.cascade, 1, self.height)
         require_choice("gemm.arrays", self.arrays, (1, 2, 4))
+        require_type("gemm.gated", self.gated, bool, "true or false")
 
     @property
     def max_rows(self) -> int:
@@ -59,12 +64,17 @@ class GemmConfig:
 
 @dataclass(frozen=True)
 class GemvConfig:
+    """`adders` says where the first stage of each adder tree lies."""
+
     cores: int = 4
     lanes: int = 32
+    adders: str = "dsp"
 
     def __post_init__(self) -> None:
         require_range("gemv.cores", self.cores, 1, 4)
         require_choice("gemv.lanes", self.lanes, (2, 4, 8, 16, 32))
+        if self.adders not in ("dsp", "fabric"):
+            raise TwinmacError('gemv.adders must be "dsp" or "fabric"')
 
     @property
     def max_rows(self) -> int:
@@ -172,10 +182,18 @@ class Hardware:
         gb_per_s = min(self.ddr.gb_per_s[ports - 1], ports * 16 * self.clocks.axi_mhz / 1000)
         return gb_per_s * 1000 / self.clocks.core_mhz
 
+    @property
+    def fallback(self) -> "Hardware":
+        """The same to a program, to the cycle, but easier to place and route."""
+        gemm, gemv = replace(self.gemm, gated=False), replace(self.gemv, adders="fabric")
+        return replace(self, gemm=gemm, gemv=gemv)
+
     @cached_property
     def hash(self) -> int:
-        """32 bits that differ wherever the logic does."""
-        logic = [ARCHITECTURE_VERSION, asdict(self.gemm), asdict(self.gemv), asdict(self.memory)]
+        """32 bits that differ wherever a program could tell the logic apart."""
+        gemm, gemv = asdict(self.gemm), asdict(self.gemv)
+        del gemm["gated"], gemv["adders"]
+        logic = [ARCHITECTURE_VERSION, gemm, gemv, asdict(self.memory)]
         return int.from_bytes(hashlib.sha256(json.dumps(logic).encode()).digest()[:4], "big")
 
 

@@ -4,6 +4,7 @@ The file's tables and keys are the fields of `Hardware`. What it leaves out is a
 """
 
 import difflib
+import json
 import os
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -66,3 +67,12 @@ def _from_tables(tables: dict[str, Any]) -> Hardware:
 def _unknown(kind: str, name: str, known: Collection[str]) -> TwinmacError:
     (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
     return TwinmacError(f"there is no {kind} {name!r} (nearest: {nearest})")
+
+
+def hardware_text(hardware: Hardware) -> str:
+    """A file that gives this hardware. JSON writes its kinds of value as TOML does."""
+    tables = (
+        [f"[{table}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
+        for table, keys in asdict(hardware).items()
+    )
+    return "\n".join("\n".join(lines) + "\n" for lines in tables)

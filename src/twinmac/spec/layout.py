@@ -22,7 +22,7 @@ POOL_PAGES = 1023
 WRITE_STRIPE_BYTES = 2048
 """Writes are dealt to the ports by address, so much to each in turn."""
 STRIPE_LINES = 128
-"""The weight stream changes AXI port after this many lines."""
+"""The weight stream changes AXI port after this many lines, unless the driver sets fewer."""
 BURST_BYTES = 256
 
 

@@ -1,6 +1,6 @@
 """The AXI-Lite registers: one table gives the RTL, the driver, the C header and the page.
 
-Registers are 32 bits wide. Write the program, segment and argument registers only while the device
+Registers are 32 bits wide. Write any but `control` only while the device
 is not busy, and read the counters and the fault only then.
 
 **A run.** Write `Control.START`. When the last instruction has finished, or after a fault, the
@@ -21,6 +21,7 @@ from dataclasses import dataclass
 
 from twinmac.spec.instruction import ARGUMENTS
 from twinmac.spec.isa import SEGMENTS
+from twinmac.spec.layout import STRIPE_LINES
 
 MAGIC = 0x54574D43
 ADDRESS_BITS = 40
@@ -84,6 +85,20 @@ _TABLE = (
     Register("core_ticks", 0x028, False, "Counts once in 64 core clocks, always"),
     Register("axi_ticks", 0x02C, False, "Counts AXI clocks, always"),
     Register("last_argument", 0x030, True, "Argument registers after this one count as zero"),
+    Register(
+        "stripe_shift",
+        0x034,
+        True,
+        "The weight stream changes port after 2 to this power of lines, 0…7",
+        initial=STRIPE_LINES.bit_length() - 1,
+    ),
+    Register(
+        "lead_lines",
+        0x038,
+        True,
+        "It asks a port for no more while that owes more than so many, 0…511",
+        initial=511,
+    ),
     Register("counter", 0x080, False, "The counters of the last run", len(COUNTERS)),
     Register("segment_low", 0x100, True, "A segment's base, a multiple of 64: bits 31…0", SEGMENTS),
     Register("segment_high", 0x140, True, "Bits 39…32", SEGMENTS),

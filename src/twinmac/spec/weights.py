@@ -33,6 +33,8 @@ class WeightFormat(ABC):
     """That the engines see for a unit."""
     feed_clocks: int
     """The least that a unit takes on its way to them."""
+    fill_clocks: int
+    """What an instruction takes more, since the next one's units wait until its last has left."""
 
     @property
     def unit_bytes(self) -> int:
@@ -156,14 +158,18 @@ class _Pages(WeightFormat):
         return values.reshape(*units.shape[:2], BLOCK, GROUP)
 
 
-INT4 = _Tiles("INT4", 0, bits=4, lines=17, tiles=1, feed_clocks=17)
-KEYS = _Pages("KEYS", 1, bits=8, lines=32, tiles=2, feed_clocks=34, transposed=False)
+INT4 = _Tiles("INT4", 0, bits=4, lines=17, tiles=1, feed_clocks=17, fill_clocks=2)
+KEYS = _Pages(
+    "KEYS", 1, bits=8, lines=32, tiles=2, feed_clocks=34, fill_clocks=43, transposed=False
+)
 """A page of 64 positions × 32 dimensions. Its channels are the positions."""
-VALUES = _Pages("VALUES", 2, bits=8, lines=32, tiles=2, feed_clocks=64, transposed=True)
+VALUES = _Pages(
+    "VALUES", 2, bits=8, lines=32, tiles=2, feed_clocks=64, fill_clocks=133, transposed=True
+)
 """A page of 32 positions × 64 dimensions. Its channels are the dimensions."""
-INT3 = _ThreeBits("INT3", 3, bits=3, lines=13, tiles=1, feed_clocks=17)
-INT6 = _TwoPlanes("INT6", 4, bits=6, lines=25, tiles=2, feed_clocks=34)
-INT8 = _TwoPlanes("INT8", 5, bits=8, lines=33, tiles=2, feed_clocks=34)
+INT3 = _ThreeBits("INT3", 3, bits=3, lines=13, tiles=1, feed_clocks=17, fill_clocks=5)
+INT6 = _TwoPlanes("INT6", 4, bits=6, lines=25, tiles=2, feed_clocks=34, fill_clocks=5)
+INT8 = _TwoPlanes("INT8", 5, bits=8, lines=33, tiles=2, feed_clocks=34, fill_clocks=5)
 
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = (INT4, KEYS, VALUES, INT3, INT6, INT8)
 """By code."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from twinmac.devices.board.memory import DmaMemory
 from twinmac.devices.board.uio import Uio
+from twinmac.devices.dealing import recall
 from twinmac.devices.driver import Driver, check_identity
 from twinmac.errors import TwinmacError
 from twinmac.spec.board import NAME
@@ -20,7 +21,7 @@ _CLOCK_TOLERANCE = 0.02
 class Board(Driver):
     """The NPU in this machine's fabric. Its `hardware.clocks` are those of the loaded bitstream.
 
-    `root` holds `dev` and `sys`.
+    It deals the weight stream as `selftest` found best. `root` holds `dev` and `sys`.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Board(Driver):
             super().__init__(
                 replace(hardware, clocks=clocks), transport, "board", timeout_s=timeout_s
             )
+            self.deal(recall(self.hardware))
             transport.resources = resources.pop_all()
 
 

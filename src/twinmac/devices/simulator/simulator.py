@@ -20,6 +20,7 @@ class Simulator(Driver):
     """The RTL of `hardware`, built on first use.
 
     `waveform` names a VCD file, which is complete after `close`. `timeout_s` is simulated time.
+    `as_shipped` runs every clock that the bitstream does, which changes nothing but the wall time.
     """
 
     def __init__(
@@ -28,10 +29,11 @@ class Simulator(Driver):
         conditions: Conditions | None = None,
         *,
         waveform: Path | None = None,
+        as_shipped: bool = False,
         timeout_s: float = 60,
         watchdog_cycles: int = WATCHDOG_CYCLES,
     ) -> None:
-        library = simulator_library(hardware, waveform=bool(waveform))
+        library = simulator_library(hardware, waveform=bool(waveform), as_shipped=as_shipped)
         self.harness = Harness(library, hardware, conditions or Conditions(), waveform)
         check_identity(self.harness, hardware)
         super().__init__(

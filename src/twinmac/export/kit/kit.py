@@ -36,7 +36,11 @@ def write_kit(hardware: Hardware, folder: Path, core_mhz: float | None = None) -
             f"the arrays need {dsps} DSPs and the KV260 has {XCK26['dsp']}: lower gemm.arrays"
         )
     names = {str(path.relative_to(_FILES)).removesuffix(".j2"): path for path in files(_FILES)}
-    with writing_folder(folder, [*names, "rtl/npu.v", OUTPUTS_SCRIPT.name, *_BUILT]) as kit:
+    with writing_folder(
+        folder, [*names, "rtl/npu.v", "fallback/npu.v", OUTPUTS_SCRIPT.name, *_BUILT]
+    ) as kit:
+        write_npu(hardware.fallback, kit)
+        (kit / "rtl").rename(kit / "fallback")
         write_npu(hardware, kit)
         remove(kit / "primitives")  # Vivado has the real ones.
         shutil.copyfile(OUTPUTS_SCRIPT, kit / OUTPUTS_SCRIPT.name)

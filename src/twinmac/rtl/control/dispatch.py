@@ -61,8 +61,8 @@ class Dispatcher(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        m.submodules.decoder = new = Decoder(self.hardware)
-        m.submodules.counter = counter = ProgramCounter()
+        add_with_own_reset(m, "decoder", new := Decoder(self.hardware))
+        add_with_own_reset(m, "counter", counter := ProgramCounter())
         wiring.connect(m, new.arguments, wiring.flipped(self.arguments))
         m.d.comb += [
             *(it.eq(counter.index) for it in (self.index, self.program.index, new.index)),

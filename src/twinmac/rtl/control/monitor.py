@@ -16,7 +16,7 @@ from twinmac.rtl.interfaces import INDEX_BITS, Faulting
 from twinmac.spec.program import Fault
 from twinmac.spec.registers import CORE_CLOCKS_PER_TICK, COUNTERS
 
-CLEARING_CLOCKS = 12
+WARM_UP_CLOCKS = 12
 
 Events = data.StructLayout(dict.fromkeys(COUNTERS, 1))
 """A bit for each counter, high in the clocks that it counts."""
@@ -40,9 +40,9 @@ rest holds still while the other side looks."""
 class Monitor(Component):
     """Holds the core in `reset` except while `go`, so each run begins from the same state.
 
-    `clearing` resets the gated units first. The run ends when it is `complete`, at the first of
-    `faults`, or when nothing has been `moving` for the watchdog's period. A stall is put down to
-    the earliest of `suspects`: the instructions under way, and the one being fetched.
+    The run ends when it is `complete`, at the first of `faults`, or when nothing has been `moving`
+    for the watchdog's period. A stall is put down to the earliest
+    of `suspects`: the instructions under way, and the one being fetched.
     """
 
     def __init__(self, faults: Sequence[Fault], suspects: int) -> None:
@@ -51,7 +51,6 @@ class Monitor(Component):
             {
                 "state": Out(RunState),
                 "reset": Out(1, init=1),
-                "clearing": Out(1),
                 "running": Out(1),
                 "complete": In(1),
                 "moving": In(1),
@@ -65,11 +64,10 @@ class Monitor(Component):
         m = Module()
         state = self.state
         go = synchronise(m, state.go, "sync")
-        warm_up = Signal(CLEARING_CLOCKS + 8)
+        warm_up = Signal(WARM_UP_CLOCKS)
         m.d.sync += [
             warm_up.eq(Cat(1, warm_up) & go.replicate(len(warm_up))),
             state.started.eq(warm_up[0]),
-            self.clearing.eq(go & ~warm_up[CLEARING_CLOCKS]),
             self.reset.eq(~warm_up[-1]),
             self.running.eq(go & ~state.ended),
         ]
@@ -110,9 +108,9 @@ class Monitor(Component):
         complete = delay(m, self.complete, 2)
         with m.If(~go):
             m.d.sync += state.ended.eq(0)
-        with m.Elif(self.clearing):
+        with m.Elif(self.reset):
             m.d.sync += [state.fault.eq(Fault.NONE), state.fault_instruction.eq(0)]
-        with m.Elif(~state.ended & ~self.reset):
+        with m.Elif(~state.ended):
             m.d.sync += [
                 state.fault.eq(fault),
                 state.fault_instruction.eq(index),

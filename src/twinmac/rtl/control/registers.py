@@ -16,12 +16,25 @@ from twinmac.rtl.control.monitor import RunState
 from twinmac.rtl.interfaces import INDEX_BITS
 from twinmac.rtl.memory.axi import LINE_ADDRESS_BITS
 from twinmac.rtl.memory.bursts import SegmentLookup
+from twinmac.rtl.memory.stripes import LEAD_LINES, STRIPE_SHIFT
+from twinmac.spec.instruction import ARGUMENTS
 from twinmac.spec.layout import BURST_BYTES, LINE_BYTES
 from twinmac.spec.program import Fault
-from twinmac.spec.registers import COUNTERS, MAGIC, REGISTERS, WINDOW_BYTES, Control
+from twinmac.spec.registers import ADDRESS_BITS, COUNTERS, MAGIC, REGISTERS, WINDOW_BYTES, Control
 
 _ADDRESS_BITS = exact_log2(WINDOW_BYTES)
 _LINE_SHIFT = exact_log2(LINE_BYTES)
+_PLAIN = {
+    "program_low": 32,
+    "program_high": ADDRESS_BITS - 32,
+    "program_length": INDEX_BITS,
+    "watchdog": 32,
+    "last_argument": range(ARGUMENTS),
+    "stripe_shift": STRIPE_SHIFT,
+    "lead_lines": LEAD_LINES,
+}
+"""The shapes of the registers that only hold what was written."""
+_PASSED_ON = "program_length", "stripe_shift", "lead_lines"
 
 AxiLite = wiring.Signature(
     {
@@ -62,7 +75,7 @@ class Registers(Component):
                 "quiet": In(1),
                 "state": In(RunState),
                 "program_lines": Out(LINE_ADDRESS_BITS),
-                "program_length": Out(INDEX_BITS),
+                **{name: Out(_PLAIN[name]) for name in _PASSED_ON},
                 "segments": In(SegmentLookup).array(2),
                 "arguments": Out(ArgumentWrite),
             }
@@ -83,14 +96,14 @@ class Registers(Component):
             return bus.awready & (word[low:] == register.offset >> 2 + low)
 
         plain = {}
-        for name in ("program_low", "program_high", "program_length", "watchdog", "last_argument"):
-            plain[name] = Signal(32, name=name, init=REGISTERS[name].initial)
+        for name, shape in _PLAIN.items():
+            plain[name] = Signal(shape, name=name, init=REGISTERS[name].initial)
             with m.If(written(name) & ~busy):
                 m.d.sync += plain[name].eq(value)
         program = Cat(plain["program_low"], plain["program_high"]) & -BURST_BYTES
         m.d.comb += [
             self.program_lines.eq(program[_LINE_SHIFT:]),
-            self.program_length.eq(plain["program_length"]),
+            *(getattr(self, it).eq(plain[it]) for it in _PASSED_ON),
             state.watchdog.eq(plain["watchdog"]),
         ]
 
@@ -109,12 +122,12 @@ class Registers(Component):
                 lookup.segment.base.eq(Cat(low, high)[_LINE_SHIFT:]),
                 lookup.segment.length.eq(length[_LINE_SHIFT:]),
             ]
-        m.d.sync += [
-            self.arguments.enable.eq(written("argument") & ~busy),
-            self.arguments.number.eq(word),
-            self.arguments.value.eq(value),
+        m.d.sync += self.arguments.enable.eq(written("argument") & ~busy)
+        m.d.comb += [
+            self.arguments.number.eq(delay(m, word)),
+            self.arguments.value.eq(delay(m, value)),
+            self.arguments.last.eq(plain["last_argument"]),
         ]
-        m.d.comb += self.arguments.last.eq(plain["last_argument"])
 
         control = delay(m, Mux(written("control"), value[: len(Control)], 0), reset=True)
         aborted = self._run(m, control, busy)
@@ -172,13 +185,10 @@ class Registers(Component):
         by_offset = {REGISTERS[name].offset: value for name, value in values.items()}
         for index in range(len(COUNTERS)):
             by_offset[REGISTERS["counter"].offset + 4 * index] = self.state.counters[index]
-        word = delay(m, bus.araddr[2:])
         m.d.sync += bus.arready.eq(bus.arvalid & ~bus.arready & ~bus.rvalid)
         m.d.sync += bus.rvalid.eq(bus.arready | bus.rvalid & ~bus.rready)
+        answer: Any = 0
+        for offset, value in by_offset.items():
+            answer |= Mux(delay(m, bus.araddr[2:] == offset >> 2, name="is_read"), value, 0)
         with m.If(bus.arready):
-            with m.Switch(word):
-                for offset, value in by_offset.items():
-                    with m.Case(offset >> 2):
-                        m.d.sync += bus.rdata.eq(value)
-                with m.Default():
-                    m.d.sync += bus.rdata.eq(0)
+            m.d.sync += bus.rdata.eq(answer)

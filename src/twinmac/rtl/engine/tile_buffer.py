@@ -9,9 +9,10 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.fifo import Level, lut_memory
+from twinmac.rtl.blocks.fifo import Level
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import LINE_BITS
+from twinmac.rtl.primitives.ram import BlockRam
 from twinmac.spec.layout import BLOCK, GROUP
 from twinmac.spec.weights import INT4
 
@@ -49,26 +50,27 @@ class _Channel(Component):
             m.d.sync += sub_scales.eq(self.new_sub_scales)
         line = self.write_address[: exact_log2(WEIGHT_LINES)]
         word = Cat(self.new_weights, sub_scales.word_select(line, SUB_SCALE.width))
-        write, read = lut_memory(m, len(word), self.words)
+        m.submodules.ram = ram = BlockRam(len(word), self.words)
         m.d.comb += [
-            write.en.eq(local_copy(m, self.write_enable)),
-            write.addr.eq(local_copy(m, self.write_address)),
-            write.data.eq(delay(m, word, name="arrived")),
-            read.addr.eq(local_copy(m, self.read_address)),
-            Cat(self.weights, self.sub_scale).eq(delay(m, read.data)),
+            ram.write_enable.eq(local_copy(m, self.write_enable)),
+            ram.write_address.eq(local_copy(m, self.write_address)),
+            ram.write_data.eq(delay(m, word, name="arrived")),
+            ram.read_enable.eq(1),
+            ram.read_address.eq(self.read_address),
+            Cat(self.weights, self.sub_scale).eq(ram.read_data),
         ]
         return m
 
 
 class TileBuffer(Component):
-    """Takes tiles a line a clock, and keeps `depth` of them in LUT memory to be read in any order.
+    """Takes tiles a line a clock, and keeps `depth` of them in block RAM to be read in any order.
 
     `tile` offers the place of each whole tile in turn. The tile stays there until `release` is
     high, with its last read or after it. `latency` clocks after `read_place` and `read_line`,
     `weights` and `sub_scales` hold the four channels of that line.
     """
 
-    latency = 2
+    latency = BlockRam.primitive_latency
 
     def __init__(self, depth: int) -> None:
         self.depth = depth

@@ -12,11 +12,13 @@ from twinmac.rtl.blocks.fifo import lut_memory
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.scaled_sum import EXPONENT, SUM, ScaledSum
 from twinmac.rtl.engine.tile_buffer import SUB_SCALE
-from twinmac.rtl.gemm.array import PACKING, along_buses, column_skew
+from twinmac.rtl.gemm.array import PACKING, along_buses
 from twinmac.rtl.gemm.sequencer import PAIRS, step_layout
 from twinmac.rtl.interfaces import Sums
 from twinmac.rtl.primitives.dsp import P_BITS
+from twinmac.rtl.primitives.ram import WIDTH, BlockRam
 from twinmac.spec.config import HALVES, ROWS_PER_ARRAY, GemmConfig
+from twinmac.spec.latencies import column_skew
 from twinmac.spec.layout import BLOCK, LANES
 
 WORD_PAIRS = LANES // 2
@@ -43,7 +45,7 @@ class ColumnAccumulator(Component):
     exponent_delay = 1
     recall_delay = exponent_delay + ScaledSum.previous_delay
     store_delay = exponent_delay + ScaledSum.latency
-    read_latency = 2
+    read_latency = 1 + BlockRam.primitive_latency
 
     def __init__(self, config: GemmConfig) -> None:
         self.config = config
@@ -71,6 +73,7 @@ class ColumnAccumulator(Component):
             m.d.sync += sub_scales.eq(self.sub_scales)
         read_address = delay(m, self.read_address)
 
+        totals = []
         high, low = PACKING.separate(self.p)
         for channel, lane in enumerate((low, high)):
             m.submodules[f"sum_{channel}"] = adder = ScaledSum(dot)
@@ -86,15 +89,25 @@ class ColumnAccumulator(Component):
                 write.addr.eq(Cat(store.index, store.stripe)),
                 write.data.eq(adder.total),
             ]
-            for index in range(banks):
-                write, read = lut_memory(m, SUM, _result_depth(config))
-                m.d.comb += [
-                    write.en.eq(store.valid & store.last & (bank == index)),
-                    write.addr.eq(Cat(store.slot, stripe)),
-                    write.data.eq(adder.total),
-                    read.addr.eq(read_address),
-                    self.results[2 * index + channel].eq(delay(m, read.data)),
-                ]
+            totals.append(adder.total)
+
+        # Two sums are a little wider than a block RAM, so LUT memory has the rest.
+        pair, depth = Cat(totals), _result_depth(config)
+        for index in range(banks):
+            m.submodules[f"results_{index}"] = block = BlockRam(WIDTH, depth)
+            write, read = lut_memory(m, len(pair) - WIDTH, depth)
+            rest = delay(m, read.data, block.latency, name="rest")
+            m.d.comb += [
+                *(
+                    it.eq(store.valid & store.last & (bank == index))
+                    for it in (write.en, block.write_enable)
+                ),
+                *(it.eq(Cat(store.slot, stripe)) for it in (write.addr, block.write_address)),
+                *(it.eq(read_address) for it in (read.addr, block.read_address)),
+                Cat(block.write_data, write.data).eq(pair),
+                block.read_enable.eq(1),
+                Cat(self.results[2 * index : 2 * index + 2]).eq(Cat(block.read_data, rest)),
+            ]
         return m
 
 

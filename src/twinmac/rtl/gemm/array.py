@@ -20,24 +20,11 @@ from twinmac.rtl.blocks.dual_mac import Accumulation, Packing, ProcessingElement
 from twinmac.rtl.blocks.pipeline import Pipeline
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.tile_buffer import ACTIVATION, WEIGHT_BITS
-from twinmac.rtl.primitives.dsp import ADD_LATENCY, P_BITS
+from twinmac.rtl.primitives.dsp import P_BITS
 from twinmac.spec.config import HALVES, GemmConfig
+from twinmac.spec.latencies import column_skew, row_skew
 
 PACKING = Packing(WEIGHT_BITS, ACTIVATION.width)
-
-BUS_COLUMNS = 8
-"""A bus reaches this many columns. Then it, and all that moves along a row, passes a register."""
-
-
-def column_skew(column: int) -> int:
-    """Clocks by which a column follows the first two."""
-    place = column // HALVES
-    return place + place // BUS_COLUMNS
-
-
-def row_skew(row: int, cascade: int) -> int:
-    """Clocks by which a row follows the first. A break in the cascade costs the C register."""
-    return row + row // cascade * (ADD_LATENCY - 1)
 
 
 def _hop(column: int) -> int:

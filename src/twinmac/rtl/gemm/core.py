@@ -2,21 +2,22 @@
 
 from typing import Any
 
-from amaranth import Array, Cat, Module, Signal
+from amaranth import Array, Cat, DomainRenamer, Module, Signal
 from amaranth.lib import data, wiring
 
+from twinmac.rtl.blocks.choice import local_copy
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.result_queue import ResultQueue
 from twinmac.rtl.engine.tile_buffer import (
-    ACTIVATION,
     CHANNEL_BITS,
     LINE_CHANNELS,
     WEIGHT_BITS,
     TileBuffer,
 )
 from twinmac.rtl.gemm.accumulator import ROW_WORDS, ResultAccumulator
-from twinmac.rtl.gemm.array import PACKING, SystolicArray
+from twinmac.rtl.gemm.array import PACKING
+from twinmac.rtl.gemm.datapath import Datapath
 from twinmac.rtl.gemm.sequencer import TILE_PLACES, Sequencer
 from twinmac.rtl.interfaces import engine_signature
 from twinmac.spec.config import ROWS_PER_ARRAY, GemmConfig
@@ -30,10 +31,13 @@ class GemmCore(Component):
     Passes follow one another every `max(rows / arrays, width / 2)` clocks. A finished row leaves
     in four clocks. Up to `max_rows` of them wait for `sums`; only when those places are full does a
     block's last pass stall.
+
+    The arrays and their accumulators are in `array_domain`: the same clock, which may stop between
+    jobs. Every wire to and from them runs straight from one register to another.
     """
 
-    def __init__(self, config: GemmConfig) -> None:
-        self.config = config
+    def __init__(self, config: GemmConfig, array_domain: str = "sync") -> None:
+        self.config, self.array_domain = config, array_domain
         super().__init__(engine_signature(config.max_rows, config.arrays))
 
     def _dispatch(self, m: Module, tiles: TileBuffer, fetch: Any) -> tuple[list[Any], Any]:
@@ -48,7 +52,7 @@ class GemmCore(Component):
             [delay(m, PACKING.store(high[row], low[row]), name="pair") for row in range(height)]
             for low, high in zip(channels[::2], channels[1::2], strict=True)
         ]
-        return columns, delay(m, tiles.sub_scales, name="sub_scales")
+        return columns, local_copy(m, tiles.sub_scales)
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -74,41 +78,29 @@ class GemmCore(Component):
         columns, sub_scales = self._dispatch(m, tiles, sequencer.fetch)
 
         # The arrays take a step a clock after the sequencer shows it, once its part is picked.
-        arrays = [SystolicArray(config, _FETCH_LATENCY - 1) for _ in self.activations]
-        accumulators = [ResultAccumulator(config) for _ in arrays]
-        to_foot = 1 + arrays[0].latency
-        load = delay(m, sequencer.step).load
-        step = delay(m, sequencer.step, to_foot)
-        sub_scales = delay(m, sub_scales, to_foot - _FETCH_LATENCY)
-        for index, (array, accumulator) in enumerate(zip(arrays, accumulators, strict=True)):
-            m.submodules[f"array_{index}"] = array
-            m.submodules[f"accumulator_{index}"] = accumulator
+        paths = [Datapath(config, _FETCH_LATENCY - 1) for _ in self.activations]
+        step, answers = delay(m, sequencer.step, name="step"), []
+        for index, path in enumerate(paths):
+            m.submodules[f"datapath_{index}"] = DomainRenamer(self.array_domain)(path)
             word = delay(m, self.activations[index].payload)
-            part_bits = config.height * ACTIVATION.width
-            part = delay(m, word.data.word_select(sequencer.step.part, part_bits), name="part")
+            part = word.data.word_select(sequencer.step.part, len(path.activations))
             m.d.comb += [
-                Cat(array.activations).eq(part),
-                array.load.eq(load),
-                Cat(array.weights).eq(Cat(columns)),
-                *(port.eq(p) for port, p in zip(accumulator.p, array.p, strict=True)),
-                accumulator.step.eq(step),
-                accumulator.exponent.eq(
-                    delay(m, delay(m, word.exponent, name="exponent"), to_foot - 1)
-                ),
-                Cat(accumulator.sub_scales).eq(sub_scales),
-                accumulator.read_slot.eq(queue.read.slot),
-                accumulator.read_word.eq(queue.read.index),
+                path.step.eq(step),
+                path.activations.eq(delay(m, part, name="part")),
+                path.exponent.eq(local_copy(m, word.exponent)),
+                path.weights.eq(Cat(columns)),
+                path.sub_scales.eq(sub_scales),
+                path.read_slot.eq(queue.read.slot),
+                path.read_word.eq(queue.read.index),
             ]
+            answers.append(delay(m, path.sums.as_value(), name="answer"))
 
-        to_stored = accumulators[0].latency
-        fills = Signal()
-        read = delay(m, queue.read, ResultAccumulator.read_latency)
-        answer = Array(accumulator.sums.as_value() for accumulator in accumulators)[read.row]
+        to_stored, to_answer = 1 + paths[0].latency, Datapath.read_latency + 1
+        fills = sequencer.step.valid & sequencer.step.fills
         m.d.comb += [
-            fills.eq(sequencer.step.valid & sequencer.step.fills),
-            queue.filled.eq(delay(m, fills, to_foot + to_stored, reset=True)),
-            queue.tag.last_row.eq(delay(m, step, to_stored).last_array),
-            queue.answered.eq(delay(m, queue.reading, ResultAccumulator.read_latency, reset=True)),
-            queue.answer.eq(answer),
+            queue.filled.eq(delay(m, fills, to_stored, reset=True)),
+            queue.tag.last_row.eq(delay(m, sequencer.step.last_array, to_stored)),
+            queue.answered.eq(delay(m, queue.reading, to_answer, reset=True)),
+            queue.answer.eq(Array(answers)[delay(m, queue.read.row, to_answer)]),
         ]
         return m

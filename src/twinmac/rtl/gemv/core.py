@@ -27,7 +27,7 @@ class Core(Component):
     """
 
     def __init__(self, config: GemvConfig) -> None:
-        self._dot = DotProduct(config.lanes)
+        self._dot = DotProduct(config.lanes, config.adders == "dsp")
         self._sums, self._results = (BlockRam(SUM, GEMV_MAX_ROWS * BLOCK) for _ in range(2))
         self._to_dot = 1 + self._dot.latency
         self.latency = self._to_dot + ScaledSum.latency

@@ -9,6 +9,7 @@ from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.pipeline import Pipeline
+from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.engine.tile_buffer import ACTIVATION, WEIGHT_BITS
 from twinmac.rtl.gemv.lanes import PRODUCT, Lanes
 from twinmac.rtl.primitives.dsp import ADD_LATENCY, P_BITS, Mode, dsp
@@ -21,11 +22,11 @@ class DotProduct(Component):
     """`dot = Σ activations[i] · weights[i]`, one a clock, `latency` clocks after `weights`.
 
     `load` and `activations` are as in `Lanes`. The first stage of the adder tree is in DSPs, one
-    for two lanes, and the others in the fabric.
+    for two lanes, or with the same latency in the fabric. The others are always there.
     """
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, in_dsps: bool = True) -> None:
+        self.lanes, self.in_dsps = lanes, in_dsps
         self.latency = Lanes.latency + ADD_LATENCY + exact_log2(lanes // 2)
         super().__init__(
             {
@@ -50,9 +51,12 @@ class DotProduct(Component):
 
         pairs = []
         for index, (left, right) in enumerate(zip(products[0::2], products[1::2], strict=True)):
-            p = Signal(P_BITS)
-            m.submodules[f"dsp_{index}"] = dsp(Mode.AB_PLUS_C, a=0, b=left, c=right, p=p)
-            pairs.append(p[: len(left)].as_signed())
+            if self.in_dsps:
+                total = Signal(P_BITS)
+                m.submodules[f"dsp_{index}"] = dsp(Mode.AB_PLUS_C, a=0, b=left, c=right, p=total)
+            else:
+                total = delay(m, (left + right)[: len(left)], ADD_LATENCY, name="pair")
+            pairs.append(total[: len(left)].as_signed())
         tree = Pipeline(m)
         tree.wait(Lanes.latency + ADD_LATENCY)
         tree.reduce("dot", pairs, operator.add)

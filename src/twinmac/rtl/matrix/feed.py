@@ -15,7 +15,7 @@ from twinmac.rtl.matrix.unpacker import Unpacker
 from twinmac.rtl.matrix.widener import Widener
 from twinmac.rtl.memory.stream import Extent, extent_walker
 from twinmac.rtl.memory.weight_buffer import CheckedLine
-from twinmac.rtl.primitives.clock_gate import add_gated
+from twinmac.rtl.primitives.clock_gate import add_idling
 from twinmac.spec.weights import WEIGHT_FORMATS
 
 
@@ -44,7 +44,6 @@ class Feed(Component):
                 "job": In(stream.Signature(FeedJob)),
                 "lines": In(stream.Signature(CheckedLine)),
                 "targets": Out(stream.Signature(LINE_BITS)).array(len(Target)),
-                "clearing": In(1),
                 "fault": Out(Faulting),
             }
         )
@@ -70,21 +69,22 @@ class Feed(Component):
         ]
         drained = (Cat(it.idle for it in unpackers.values()) | ~way).all()
         with m.If(~busy):
-            m.d.sync += [job.eq(new), way.eq(new_way), busy.eq(self.job.valid)]
+            m.d.sync += [job.eq(new), way.eq(Mux(self.job.valid, new_way, 0))]
+            m.d.sync += busy.eq(self.job.valid)
         with m.Elif(~walker.step.valid & drained):
             m.d.sync += busy.eq(0)
 
         offered = self.lines.valid & walker.step.valid
         taken, valid = out.has_slack, offered & out.has_slack
         for chosen, (name, unit) in zip(way, unpackers.items(), strict=True):
-            awake = add_gated(m, name, unit, busy & chosen, self.clearing)
+            add_idling(m, platform, name, unit, chosen)
             m.d.comb += [
-                unit.units.valid.eq(offered & chosen & awake),
+                unit.units.valid.eq(offered & chosen),
                 unit.units.payload.eq(self.lines.payload.data),
                 unit.format.eq(job.format),
                 unit.room.eq(out.has_slack),
             ]
-            taken = Mux(chosen, unit.units.ready & awake, taken)
+            taken = Mux(chosen, unit.units.ready, taken)
             valid = Mux(chosen, unit.tiles.valid, valid)
         m.d.comb += [
             self.lines.ready.eq(walker.step.valid & taken),

@@ -3,12 +3,11 @@
 from typing import Any
 
 from amaranth import Module, Signal
-from amaranth.lib import stream, wiring
+from amaranth.lib import stream
 from amaranth.lib.wiring import In, Out
 
-from twinmac.rtl.blocks.choice import choose
+from twinmac.rtl.blocks.choice import capture, choose
 from twinmac.rtl.blocks.component import Component
-from twinmac.rtl.blocks.fifo import Fifo
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
 from twinmac.rtl.interfaces import (
@@ -38,21 +37,22 @@ class Loader(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         load, upper = self.instruction.payload, Signal()
-        m.submodules.buffer = buffer = Fifo(LINE_BITS, 2)
-        wiring.connect(m, wiring.flipped(self.lines), buffer.i)
-        lines = buffer.o
+        line, full, may_write = Signal(LINE_BITS, reset_less=True), Signal(), Signal()
         m.submodules.walker = walker = Walker((16, 16, 16), (L2_ADDRESS_BITS,))
         upper_next = upper ^ fire(walker.step)
-        halves = [lines.payload[:WORD_BITS], lines.payload[WORD_BITS:]]
-        m.d.sync += upper.eq(upper_next)
+        full_next = fire(self.lines) | full & ~(upper & may_write)
+        ready_next = ~full_next | upper_next & self.write.room
+        capture(m, ready_next, line, self.lines.payload)
+        halves = [line[:WORD_BITS], line[WORD_BITS:]]
+        m.d.sync += [upper.eq(upper_next), full.eq(full_next), may_write.eq(self.write.room)]
+        m.d.sync += self.lines.ready.eq(ready_next)
         m.d.comb += [
             *walker.describe(
                 (delay(m, load.more_planes + 1), load.rows, load.lines << 1),
                 (load.dest_reg, (load.dest_plane, load.dest_pitch, 1)),
             ),
             walker.job.valid.eq(self.instruction.valid),
-            walker.step.ready.eq(lines.valid & self.write.room),
-            lines.ready.eq(upper & self.write.room),
+            walker.step.ready.eq(full & may_write),
             self.write.valid.eq(delay(m, fire(walker.step), reset=True)),
             self.write.address.eq(delay(m, walker.address())),
             self.write.word.data.eq(choose(m, "word", upper_next, halves)),
@@ -60,7 +60,7 @@ class Loader(Component):
 
         finishing = Signal()
         m.d.sync += [
-            self.starved.eq(walker.step.valid & ~lines.valid),
+            self.starved.eq(walker.step.valid & ~full),
             self.done.eq(finishing & self.write.idle),
         ]
         with m.If(delay(m, fire(walker.step) & walker.last.all(), reset=True)):

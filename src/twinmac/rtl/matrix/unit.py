@@ -26,7 +26,7 @@ from twinmac.rtl.matrix.activations import ActivationReader
 from twinmac.rtl.matrix.feed import Target
 from twinmac.rtl.matrix.loader import Loader
 from twinmac.rtl.post.unit import PostUnit
-from twinmac.rtl.primitives.clock_gate import add_gated, pass_while
+from twinmac.rtl.primitives.clock_gate import add_gated_clock, add_idling
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import HEAD_PARALLEL, LOAD, MATMUL, Opcode
 
@@ -60,7 +60,6 @@ class MatrixUnit(Component):
                 "read_index": Out(INDEX_BITS).array(read_ports),
                 "writes": Out(L2Write).array(2),
                 "direct": Out(stream.Signature(WORD_BITS)),
-                "clearing": In(1),
                 "done": Out(1),
                 "active": Out(1),
                 "oldest": Out(INDEX_BITS),
@@ -97,9 +96,9 @@ class MatrixUnit(Component):
             m.d.sync += loading.eq(0)
 
         post = PostUnit(hardware.gemm.max_rows)
-        post_awake = add_gated(m, "post", post, under_way.any & ~loading, self.clearing)
+        add_idling(m, platform, "post", post, under_way.any & ~loading)
         m.submodules.post_jobs = post_jobs = Fifo(matmul.shape(), IN_FLIGHT)
-        pass_while(m, post_awake, post_jobs.o, post.instruction)
+        wiring.connect(m, post_jobs.o, post.instruction)
         wiring.connect(m, post.read, wiring.flipped(self.reads[-1]))
         wiring.connect(m, post.write, wiring.flipped(self.writes[0]))
         wiring.connect(m, post.direct, wiring.flipped(self.direct))
@@ -115,7 +114,7 @@ class MatrixUnit(Component):
             self.read_index[-1].eq(self.oldest),
         ]
 
-        gemm, gemv = GemmCore(hardware.gemm), GemvCores(hardware.gemv)
+        gemm, gemv = GemmCore(hardware.gemm, "arrays"), GemvCores(hardware.gemv)
         engines = (
             (Target.GEMM, gemm, range(arrays), hardware.gemm.passes_per_tile),
             (Target.GEMV, gemv, [arrays], 1),
@@ -124,7 +123,7 @@ class MatrixUnit(Component):
         for target, engine, ports, passes in engines:
             start = issues & ~is_load & (is_gemv == target)
             draining = draining_gemv == target
-            pending.append(self._engine(m, target, engine, start, post.done & draining))
+            pending.append(self._engine(m, platform, target, engine, start, post.done & draining))
             self._activations(m, engine, start, ports, passes)
             m.d.comb += engine.sums.ready.eq(post.sums.ready & draining)
             m.d.sync += self.working[target].eq(engine.working)
@@ -136,16 +135,23 @@ class MatrixUnit(Component):
         m.d.sync += [self.both_engines.eq(Cat(pending).all()), self.starved.eq(starved)]
         return m
 
-    def _engine(self, m: Module, target: Target, engine: Any, start: Value, done: Value) -> Value:
+    def _engine(
+        self, m: Module, platform: Any, target: Target, engine: Any, start: Value, done: Value
+    ) -> Value:
         """Add an engine with its jobs and weights. Returns whether it has a matmul under way."""
         name, matmul = target.name.lower(), self.instruction.payload.matmul
         m.submodules[f"{name}_pending"] = pending = Level(IN_FLIGHT)
         m.submodules[f"{name}_jobs"] = jobs = Fifo(engine.job.payload.shape(), IN_FLIGHT)
         lines, job = self.lines[target], jobs.i.payload
-        awake = add_gated(m, name, engine, pending.any | lines.valid, self.clearing)
-        pass_while(m, awake, jobs.o, engine.job)
-        pass_while(m, awake, lines, engine.weights)
+        add_idling(m, platform, name, engine, pending.any | lines.valid)
+        wiring.connect(m, wiring.flipped(lines), engine.weights)
+        awake: Any = 1
+        if target == Target.GEMM:  # The wait hides under that for the first activations.
+            awake = add_gated_clock(m, "arrays", pending.any, self.hardware.gemm.gated)
         m.d.comb += [
+            engine.job.payload.eq(jobs.o.payload),
+            engine.job.valid.eq(jobs.o.valid & awake),
+            jobs.o.ready.eq(engine.job.ready & awake),
             pending.push.eq(start),
             pending.pop.eq(done),
             jobs.i.valid.eq(start),

@@ -68,7 +68,9 @@ class Unpacker(Component):
         has_values, channel, ready, begins = self._transpose(m, begun, whole, gathering)
 
         is_keys, line, within = self.format[KEYS.code], Signal(range(KEYS.lines)), Signal()
-        may_take = (within | gathering.room) & delay(m, is_keys, name="is_chosen")
+        may_take = (within | gathering.room) & delay(
+            m, self.units.valid, name="was_offered", reset=True
+        )
         has_keys = self.units.valid & is_keys & may_take
         with m.If(has_keys):
             m.d.sync += [line.eq(line + 1), within.eq(~line.all())]

@@ -15,7 +15,7 @@ from amaranth.utils import exact_log2
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo
 from twinmac.rtl.blocks.streams import fire
-from twinmac.rtl.interfaces import LINE_BITS, WORD_BITS
+from twinmac.rtl.interfaces import WORD_BITS
 from twinmac.spec.layout import BURST_BYTES, LINE_BYTES, WORD_BYTES, WRITE_STRIPE_BYTES
 from twinmac.spec.registers import ADDRESS_BITS
 
@@ -30,7 +30,7 @@ ReadBurst = data.StructLayout(
     {"address": LINE_ADDRESS_BITS, "more": range(BURST_BYTES // LINE_BYTES), "is_fetch": 1}
 )
 """The line at `address` and `more` after it."""
-Line = data.StructLayout({"data": LINE_BITS, "error": 1, "is_fetch": 1})
+Beat = data.StructLayout({"data": BEAT_BITS, "error": 1, "is_fetch": 1})
 WriteBurst = data.StructLayout(
     {"address": WORD_ADDRESS_BITS, "more": range(BURST_BYTES // WORD_BYTES)}
 )
@@ -100,7 +100,7 @@ class AxiReader(Component):
         super().__init__(
             {
                 "bursts": In(stream.Signature(ReadBurst)),
-                "lines": Out(stream.Signature(Line)),
+                "beats": Out(stream.Signature(Beat)),
                 "axi": Out(AxiRead),
                 "hold": In(1),
                 "quiet": Out(1),
@@ -109,7 +109,7 @@ class AxiReader(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        axi, line = self.axi, self.lines
+        axi, beat = self.axi, self.beats
         m.submodules.outstanding = outstanding = Fifo(1, OUTSTANDING)
         m.d.comb += self.bursts.ready.eq(~axi.arvalid & outstanding.i.ready & ~self.hold)
         with m.If(fire(self.bursts)):
@@ -122,25 +122,13 @@ class AxiReader(Component):
             outstanding.i.payload.eq(self.bursts.payload.is_fetch),
             outstanding.o.ready.eq(arrives & axi.rlast),
             self.quiet.eq(~outstanding.o.valid),
-            axi.rready.eq(~line.valid | line.ready),
+            axi.rready.eq(~beat.valid | beat.ready),
         ]
-
-        beats = [Signal(BEAT_BITS, reset_less=True) for _ in range(LINE_BYTES // BEAT_BYTES)]
-        beat = Signal(range(len(beats)))
-        error, is_fetch = Signal(), Signal()
-        m.d.comb += line.payload.eq(Cat(beats, error, is_fetch))
-        with m.If(line.ready):
-            m.d.run += line.valid.eq(0)
-        with m.If(arrives):
-            m.d.run += [
-                beat.eq(beat + 1),
-                line.valid.eq(beat.all()),
-                error.eq(axi.rresp[1] | error & beat.any()),
-                is_fetch.eq(outstanding.o.payload),
-            ]
-            for index, part in enumerate(beats):
-                with m.If(beat == index):
-                    m.d.sync += part.eq(axi.rdata)
+        held = Signal(len(beat.payload.as_value()), reset_less=True)
+        m.d.comb += beat.payload.eq(held)
+        with m.If(axi.rready):
+            m.d.run += beat.valid.eq(axi.rvalid)
+            m.d.sync += held.eq(Cat(axi.rdata, axi.rresp[1], outstanding.o.payload))
         return m
 
 

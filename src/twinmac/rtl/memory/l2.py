@@ -153,8 +153,8 @@ class L2(Component):
                 with m.If(arbiter.granted[index] & (arbiter.bank[index] == bank)):
                     m.d.comb += winner.eq(index)
             m.d.comb += [
-                ram.write_enable.eq(delay(m, arbiter.enable[bank], reset=True)),
-                ram.write_address.eq(delay(m, arbiter.row[bank])),
+                ram.write_enable.eq(arbiter.enable[bank]),
+                ram.write_address.eq(arbiter.row[bank]),
                 ram.write_data.eq(choose(m, "word", winner, waiting)),
             ]
         return arbiter.enable.any()

@@ -2,23 +2,24 @@
 
 from typing import Any
 
-from amaranth import Array, Module, Mux, Signal
+from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo, Level
+from twinmac.rtl.blocks.resets import add_with_own_reset
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.blocks.walker import Walker
 from twinmac.rtl.interfaces import INDEX_BITS, ArgumentRead, Faulting
 from twinmac.rtl.memory.axi import ReadBurst
 from twinmac.rtl.memory.bursts import BurstMaker, Segment, SegmentLookup
 from twinmac.rtl.memory.lists import ListReader
+from twinmac.rtl.memory.stripes import LEAD_LINES, STRIPE_SHIFT, Stripes
 from twinmac.spec.config import MemoryConfig
 from twinmac.spec.instruction import ARGUMENTS
 from twinmac.spec.isa import SEGMENTS
-from twinmac.spec.layout import STRIPE_LINES
 
 _OFFSET_BITS = Segment["length"].width + 1
 """One more than any segment needs: a stride cannot leap from inside one round to its start."""
@@ -49,9 +50,9 @@ def extent_walker(address_bits: tuple[int, ...] = ()) -> Walker:
 class WeightStream(Component):
     """Asks for one line a clock, while the weight buffer has a place for it.
 
-    Line `i` of a run's whole stream goes to port `i // STRIPE_LINES % ports`, wherever it lies in
-    DDR. The weight buffer relies on that to put the ports' answers back in order. `freed` pulses
-    for each line that leaves the buffer.
+    The weight buffer deals the `Stripes` too, and so puts the ports' answers back in order. `freed`
+    pulses for each line that leaves it. A port that owes more than `lead_lines` gets no new burst
+    and holds up the others, which keeps them all near one place in DDR.
     """
 
     def __init__(self, config: MemoryConfig) -> None:
@@ -62,6 +63,9 @@ class WeightStream(Component):
                 "segments": Out(SegmentLookup),
                 "arguments": Out(ArgumentRead),
                 "bursts": Out(stream.Signature(ReadBurst)).array(config.ports),
+                "stripe_shift": In(STRIPE_SHIFT),
+                "lead_lines": In(LEAD_LINES),
+                "landed": In(config.ports),
                 "freed": In(1),
                 "waits_for_room": Out(1),
                 "fault": Out(Faulting),
@@ -73,7 +77,7 @@ class WeightStream(Component):
         job, port_bits = self.job.payload, exact_log2(self.config.ports)
         m.submodules.walker = walker = extent_walker((_OFFSET_BITS,))
         m.submodules.maker = maker = BurstMaker(64, _OFFSET_BITS + 1, port_bits)
-        m.submodules.lists = lists = ListReader(_OFFSET_BITS)
+        add_with_own_reset(m, "lists", lists := ListReader(_OFFSET_BITS))
         wiring.connect(m, lists.arguments, wiring.flipped(self.arguments))
         m.submodules.reserved = reserved = Level(self.config.weight_buffer_lines, slack=2)
         m.submodules.queued = queued = Fifo(
@@ -114,11 +118,7 @@ class WeightStream(Component):
             ]
         m.d.sync += self.fault.index.eq(index)
 
-        position = Signal(exact_log2(STRIPE_LINES) + port_bits)
-        in_stripe, port = (
-            position[: exact_log2(STRIPE_LINES)],
-            position[len(position) - port_bits :],
-        )
+        m.submodules.stripes = stripes = Stripes(self.config.ports)
         has_slack, distances = delay(m, reserved.has_slack & queued.has_slack), lists.distances
         moves_on = walker.last[2] & (walker.last[1] | lists_groups)
         m.d.sync += self.waits_for_room.eq(walker.step.valid & ~reserved.has_slack)
@@ -126,15 +126,15 @@ class WeightStream(Component):
             walker.step.ready.eq(has_slack & (distances.valid | ~listed)),
             distances.ready.eq(has_slack & moves_on),
         ]
-        with m.If(fire(walker.step)):
-            m.d.sync += position.eq(position + 1)
         m.d.comb += [
             reserved.push.eq(fire(walker.step)),
             reserved.pop.eq(self.freed),
+            stripes.shift.eq(self.stripe_shift),
+            stripes.step.eq(fire(walker.step)),
             maker.valid.eq(delay(m, fire(walker.step), reset=True)),
             maker.offset.eq(delay(m, walker.address() + Mux(listed, distances.payload, 0))),
-            maker.ends.eq(delay(m, walker.last.all() | in_stripe.all())),
-            maker.tag.eq(delay(m, port)),
+            maker.ends.eq(delay(m, walker.last.all() | stripes.ends)),
+            maker.tag.eq(delay(m, stripes.port)),
             self.fault.valid.eq(maker.outside),
             queued.i.valid.eq(maker.burst_valid),
             queued.i.payload.burst.address.eq(maker.address),
@@ -143,13 +143,19 @@ class WeightStream(Component):
         ]
 
         # One register on the way out: a burst every other clock is plenty.
-        held: Any = Signal.like(queued.o.payload, reset_less=True)
-        holding = Signal()
-        m.d.comb += queued.o.ready.eq(~holding)
-        with m.If(~holding):
-            m.d.sync += [holding.eq(queued.o.valid), held.eq(queued.o.payload)]
-        with m.Elif(Array(out.ready for out in self.bursts)[held.port]):
-            m.d.sync += holding.eq(0)
+        held: Any = Signal(ReadBurst, reset_less=True)
+        holding, new = Signal(self.config.ports), queued.o.payload
+        m.d.comb += queued.o.ready.eq(~holding.any())
+        with m.If(queued.o.ready):
+            m.d.sync += [holding.eq(queued.o.valid << new.port), held.eq(new.burst)]
         for number, out in enumerate(self.bursts):
-            m.d.comb += [out.valid.eq(holding & (held.port == number)), out.payload.eq(held.burst)]
+            owed, asked = Signal(range(2 * len(LEAD_LINES)), name="owed"), Signal(3, name="asked")
+            may_ask = delay(m, owed <= self.lead_lines, name="may_ask")
+            m.d.comb += [
+                out.valid.eq(holding[number] & may_ask),
+                out.payload.eq(held),
+            ]
+            m.d.sync += [asked.eq(0), owed.eq(owed + asked - self.landed[number])]
+            with m.If(fire(out)):
+                m.d.sync += [holding[number].eq(0), asked.eq(held.more + 1)]
         return m

@@ -1,4 +1,4 @@
-"""The weight buffer: a ring in URAM that puts the ports' lines back in the stream's order."""
+"""The weight buffer: a ring in URAM for each port, read in the stream's order."""
 
 from typing import Any
 
@@ -12,10 +12,10 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.fifo import Fifo, Level
 from twinmac.rtl.blocks.streams import delay, fire
 from twinmac.rtl.interfaces import LINE_BITS
-from twinmac.rtl.memory.axi import Line
+from twinmac.rtl.memory.ports import Line
+from twinmac.rtl.memory.stripes import STRIPE_SHIFT, Stripes
 from twinmac.rtl.primitives.ram import UltraRam
 from twinmac.spec.config import MemoryConfig
-from twinmac.spec.layout import STRIPE_LINES
 
 CheckedLine = data.StructLayout({"data": LINE_BITS, "error": 1})
 """A line, and whether DDR answered it with an error."""
@@ -25,7 +25,8 @@ class WeightBuffer(Component):
     """Takes a line a clock from the ports in turn, and gives a line a clock in order.
 
     The stream has reserved each line's place, so the ports never wait for room. Instructions come
-    by the same way, and leave through `fetched`, which cannot stall either.
+    by the same way, and leave through `fetched`, which cannot stall either. `landed` pulses
+    for each other line, by port.
     """
 
     def __init__(self, config: MemoryConfig) -> None:
@@ -35,7 +36,9 @@ class WeightBuffer(Component):
                 "ports": In(stream.Signature(Line)).array(config.ports),
                 "lines": Out(stream.Signature(CheckedLine)),
                 "fetched": Out(stream.Signature(CheckedLine, always_ready=True)),
+                "stripe_shift": In(STRIPE_SHIFT),
                 "arrived": Out(1),
+                "landed": Out(config.ports),
                 "freed": Out(1),
             }
         )
@@ -43,7 +46,7 @@ class WeightBuffer(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         depth, ports = self.config.weight_buffer_lines, self.config.ports
-        stripe_bits, port_bits = exact_log2(STRIPE_LINES), exact_log2(ports)
+        port_bits = exact_log2(ports)
         m.submodules.ring = ring = UltraRam(CheckedLine, depth)
         m.submodules.out = out = Fifo(CheckedLine, 16, slack=ring.latency + 1)
         wiring.connect(m, out.o, wiring.flipped(self.lines))
@@ -57,32 +60,34 @@ class WeightBuffer(Component):
         m.d.comb += line.eq(choose(m, "line", Cat((turn + 1)[:port_bits], 0), offered))
         source = delay(m, turn)
 
-        head = Signal(range(depth))
-        head_port = head[stripe_bits : stripe_bits + port_bits]
-        levels, places = [], []
+        m.submodules.stripes = stripes = Stripes(ports)
+        pops, tails, heads = [], [], []
         for number in range(ports):
             m.submodules[f"level_{number}"] = level = Level(depth // ports)
-            count = Signal(range(depth // ports))
+            tail, head = (Signal(range(depth // ports), name=it) for it in ("tail", "head"))
             written = ring.write_enable & (source == number)
             with m.If(written):
-                m.d.sync += count.eq(count + 1)
-            m.d.sync += level.push.eq(written)
-            m.d.comb += level.pop.eq(out.has_slack & level.any & (head_port == number))
-            levels.append(level)
-            places.append(Cat(count[:stripe_bits], source, count[stripe_bits:]))
+                m.d.sync += tail.eq(tail + 1)
+            with m.If(level.pop):
+                m.d.sync += head.eq(head + 1)
+            m.d.sync += self.landed[number].eq(written)
+            m.d.comb += [
+                level.push.eq(self.landed[number]),
+                level.pop.eq(out.has_slack & level.any & (stripes.port == number)),
+            ]
+            pops, tails, heads = [*pops, level.pop], [*tails, tail], [*heads, head]
 
-        reads = Cat(level.pop for level in levels).any()
-        with m.If(reads):
-            m.d.sync += head.eq(head + 1)
-        m.d.sync += self.freed.eq(reads)
+        m.d.sync += self.freed.eq(stripes.step)
         m.d.comb += [
-            ring.write_enable.eq(self.arrived & ~line.is_fetch),
-            ring.write_address.eq(Array(places)[source]),
-            ring.write_data.eq(Cat(line.data, line.error)),
+            stripes.shift.eq(self.stripe_shift),
+            stripes.step.eq(Cat(pops).any()),
             self.fetched.valid.eq(self.arrived & line.is_fetch),
-            self.fetched.payload.eq(ring.write_data),
+            self.fetched.payload.eq(Cat(line.data, line.error)),
+            ring.write_enable.eq(self.arrived & ~line.is_fetch),
+            ring.write_address.eq(Cat(Array(tails)[source], source)),
+            ring.write_data.eq(delay(m, self.fetched.payload, ring.data_lag, name="to_write")),
             ring.read_enable.eq(self.freed),
-            ring.read_address.eq(delay(m, head)),
+            ring.read_address.eq(delay(m, Cat(Array(heads)[stripes.port], stripes.port))),
             out.i.valid.eq(delay(m, self.freed, ring.latency, reset=True)),
             out.i.payload.eq(ring.read_data),
         ]

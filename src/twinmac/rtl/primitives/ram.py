@@ -6,11 +6,12 @@ from amaranth import Cat, ClockSignal, Const, Instance, Module, Shape, Signal, V
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import ceil_log2
 
-from twinmac.rtl.blocks.choice import choose
+from twinmac.rtl.blocks.choice import choose, local_copy
 from twinmac.rtl.blocks.component import Component
+from twinmac.spec.latencies import URAM_WORDS
 from twinmac.spec.layout import ceil_div
 
-_WIDTH = 72
+WIDTH = 72
 
 
 class _Ram(Component):
@@ -21,11 +22,14 @@ class _Ram(Component):
     """
 
     primitive_depth: int
+    primitive_latency = 2
+    data_lag = 0
+    """Clocks by which `write_data` follows `write_enable` and `write_address`."""
 
     def __init__(self, shape: Any, depth: int) -> None:
         self.width = Shape.cast(shape).width
         self.rows = ceil_div(depth, self.primitive_depth)
-        self.latency = 2 if self.rows == 1 else 3
+        self.latency = self.primitive_latency + (self.rows > 1)
         super().__init__(
             {
                 "write_enable": In(1),
@@ -45,19 +49,21 @@ class _Ram(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         low = ceil_log2(self.primitive_depth)
-        columns = ceil_div(self.width, _WIDTH)
-        data = Cat(self.write_data, Const(0, columns * _WIDTH - self.width))
+        columns = ceil_div(self.width, WIDTH)
+        data = Cat(self.write_data, Const(0, columns * WIDTH - self.width))
         write_address = Cat(self.write_address, Const(0, low))
         read_address = Cat(self.read_address, Const(0, low))
         outputs = []
         for row in range(self.rows):
-            parts = [Signal(_WIDTH, name="part") for _ in range(columns)]
-            write = self.write_enable & (write_address[low:] == row)
+            parts = [Signal(WIDTH, name="part") for _ in range(columns)]
+            write, address = self.write_enable & (write_address[low:] == row), write_address[:low]
+            if self.data_lag:
+                write, address = local_copy(m, write), local_copy(m, address)
             for column, part in enumerate(parts):
                 m.submodules[f"ram_{row}_{column}"] = self._primitive(
                     write,
-                    write_address[:low],
-                    data.word_select(column, _WIDTH),
+                    address,
+                    data.word_select(column, WIDTH),
                     read_address[:low],
                     part,
                 )
@@ -86,8 +92,8 @@ class BlockRam(_Ram):
         return Instance(
             "RAMB36E2",
             p_CLOCK_DOMAINS="COMMON",
-            p_READ_WIDTH_A=_WIDTH,
-            p_WRITE_WIDTH_B=_WIDTH,
+            p_READ_WIDTH_A=WIDTH,
+            p_WRITE_WIDTH_B=WIDTH,
             i_CLKARDCLK=ClockSignal(),
             i_CLKBWRCLK=ClockSignal(),
             i_ENARDEN=self.read_enable,
@@ -115,12 +121,15 @@ RAMB36_TIE_OFFS: dict[str, Any] = {
 
 
 class UltraRam(_Ram):
-    primitive_depth = 4096
+    """A URAM's inputs need long to set up, so each row has registers for its address and enable."""
+
+    primitive_depth = URAM_WORDS
+    data_lag = 1
 
     def _primitive(
         self, write: Value, write_address: Value, data: Value, read_address: Value, out: Value
     ) -> Instance:
-        unused = inputs_low(RDB_WR_A=1, BWE_A=9, DIN_A=_WIDTH, RST_A=1, RST_B=1, SLEEP=1)
+        unused = inputs_low(RDB_WR_A=1, BWE_A=9, DIN_A=WIDTH, RST_A=1, RST_B=1, SLEEP=1)
         for port in "AB":
             names = ("INJECT_DBITERR", "INJECT_SBITERR", "OREG_CE", "OREG_ECC_CE")
             unused |= inputs_low(**{f"{name}_{port}": 1 for name in names})

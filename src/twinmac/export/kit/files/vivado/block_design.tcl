@@ -47,7 +47,9 @@ proc create_system {core_mhz} {
 
     add_ip clocks clk_wiz [list \
         PRIM_SOURCE Global_buffer \
-        USE_RESET false \
+        PRIMITIVE MMCM \
+        RESET_TYPE ACTIVE_LOW \
+        RESET_PORT resetn \
         CLKOUT2_USED true \
         CLK_OUT1_PORT core_clk \
         CLK_OUT2_PORT axi_clk \
@@ -55,7 +57,7 @@ proc create_system {core_mhz} {
         CLKOUT2_REQUESTED_OUT_FREQ $::axi_mhz]
     add_ip reset proc_sys_reset {}
     wire ps/pl_clk0 clocks/clk_in1
-    wire ps/pl_resetn0 reset/ext_reset_in
+    wire ps/pl_resetn0 clocks/resetn reset/ext_reset_in
     wire clocks/locked reset/dcm_locked
     wire clocks/core_clk npu/core_clk
     wire clocks/axi_clk npu/aclk reset/slowest_sync_clk ps/maxihpm0_lpd_aclk
@@ -81,10 +83,9 @@ proc create_system {core_mhz} {
         incr master
     }
 
-    # Linux drives the fan with a timer, whose output reaches it through the fabric.
-    add_ip fan xlslice {DIN_WIDTH 3 DIN_FROM 2 DIN_TO 2}
-    wire ps/emio_ttc0_wave_o fan/Din
-    connect_bd_net [get_bd_pins fan/Dout] [create_bd_port -dir O -from 0 -to 0 fan_en_b]
+    create_bd_cell -type module -reference fan fan
+    wire ps/emio_ttc0_wave_o fan/waves
+    connect_bd_net [get_bd_pins fan/enable] [create_bd_port -dir O -from 0 -to 0 fan_en_b]
 
     validate_bd_design
     save_bd_design
