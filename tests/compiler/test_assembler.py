@@ -8,14 +8,14 @@ import pytest
 from tests.compiler.harness import Harness
 from tests.random_programs import assert_same, random_case
 from twinmac.compiler.assembler import Assembler
-from twinmac.compiler.expression import POSITION, TOKENS, Runs
+from twinmac.compiler.expression import POSITION, ROUNDS, TOKENS, Runs
 from twinmac.devices.emulator import Emulator
 from twinmac.errors import TwinmacError
 from twinmac.spec.config import PRESETS
 from twinmac.spec.instruction import Unit
-from twinmac.spec.isa import FORMATS, LOAD, MATMUL, MatmulFlags, Opcode
+from twinmac.spec.isa import FORMATS, LOAD, MATMUL, MatmulFlags, Opcode, VectorFlags
 from twinmac.spec.program import Label, Program
-from twinmac.spec.table import flatten
+from twinmac.spec.table import decode, flatten
 
 KV260, TINY = PRESETS["kv260"], PRESETS["tiny"]
 WAITS = ["wait_matrix", "wait_vector", "wait_store", "stream_after"]
@@ -67,6 +67,34 @@ def test_waits_and_bounds_hold_for_every_run():
         assemble(Runs(range(1, 84), 0, 100))
     with pytest.raises(TwinmacError, match="rows = 0"):
         assemble(Runs(range(8), 0, 100))
+
+
+def test_a_round_waits_for_the_one_before_and_not_for_what_came_before_the_loop():
+    out = Assembler(KV260, Runs(range(1, 9), 0, 8))
+    for reg in (0, 2, 4):
+        out.emit(Opcode.LOAD, rows=1, lines=1, dest_reg=reg)
+    for reg in (100, 200):
+        out.emit(Opcode.CVO_EXP, **ONE_ROW, src_reg=2, dest_reg=reg)
+    with out.loop(ROUNDS, Runs()):
+        out.emit(Opcode.CVO_EXP, **ONE_ROW, src_reg=2, dest_reg=10)  # its unit has seen the loads
+        out.emit(Opcode.GEMM, **ONE_TILE, src_reg=10, dest_reg=20)
+        out.emit(Opcode.GEMM, **ONE_TILE, src_reg=50, dest_reg=30)
+    routine = out.routine()
+    table = decode(routine.program, routine.arguments(0, 3, rounds=3))
+    assert table["instruction"].tolist() == [*range(5), *[6, 7, 8] * 3]
+    assert table["wait_matrix"][5::3].tolist() == [2, 4, 6]  # the first matmul, which read word 10
+    assert table["wait_vector"][6::3].tolist() == [3, 4, 5]
+
+
+def test_a_loop_cannot_hold_another_or_end_in_the_direct_fifo():
+    out = Assembler(KV260)
+    with out.loop(2, Runs()):
+        out.emit(Opcode.GEMM, **ONE_TILE, flags=MatmulFlags.to_sfu)
+        with pytest.raises(TwinmacError, match="cannot hold another"), out.loop(2, Runs()):
+            pass
+    out.emit(Opcode.CVO_EXP, **ONE_ROW, dest_reg=50, flags=VectorFlags.from_engine)
+    with pytest.raises(TwinmacError, match="direct FIFO at the end of a loop"):
+        out.routine()
 
 
 def test_expressions_that_differ_by_a_constant_share_a_register():

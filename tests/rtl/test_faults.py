@@ -13,7 +13,17 @@ from tests.random_programs import assert_same, random_case
 from twinmac.devices.emulator import Emulator
 from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.spec.config import PRESETS
-from twinmac.spec.isa import MatmulFlags, Opcode, Operand, Output, StoreFlags, VectorFlags, encode
+from twinmac.spec.isa import (
+    MAX_BODY,
+    MatmulFlags,
+    Opcode,
+    Operand,
+    Output,
+    StoreFlags,
+    VectorFlags,
+    encode,
+)
+from twinmac.spec.numbers import from_bf16
 from twinmac.spec.program import DeviceFaultError, Fault, Program
 
 TINY = PRESETS["tiny"]
@@ -41,6 +51,14 @@ def vector(opcode=Opcode.CVO_ADD, **fields):
     return encode(opcode, **{"tokens": 1, "heads": 1, "length": 64, "dest_reg": 200} | fields)
 
 
+def loop(**fields):
+    return encode(Opcode.LOOP, **{"rounds": 2, "body": 1} | fields)
+
+
+ARGUMENTS = [0, 1, 2, 1 << 16, 2000]
+"""From register 1 on: lists for the cases below."""
+LISTED = {"list_at": 1, "list_limit": 3}
+
 BAD = {
     "unknown opcode": (Fault.MALFORMED, b"\x07" + load()[1:]),
     "zeros": (Fault.MALFORMED, bytes(64)),
@@ -48,6 +66,20 @@ BAD = {
     "no rows": (Fault.MALFORMED, load(rows=0)),
     "no such segment": (Fault.MALFORMED, load(segment=16)),
     "no such argument": (Fault.MALFORMED, load(argument_0=128)),
+    "a loop without rounds": (Fault.MALFORMED, loop(rounds=0)),
+    "too many rounds": (Fault.MALFORMED, loop(rounds=256)),
+    "an empty loop": (Fault.MALFORMED, loop(body=0)),
+    "a loop past the end": (Fault.MALFORMED, loop(body=2)),
+    "a long listed pitch": (Fault.MALFORMED, store(**LISTED, ddr_pitch_bytes=1 << 16)),
+    "an entry at the limit": (Fault.DDR_BOUNDS, load(rows=3, list_at=1, list_limit=2)),
+    "an entry of 17 bits": (Fault.DDR_BOUNDS, load(rows=4, **LISTED)),
+    "a page at the limit": (Fault.DDR_BOUNDS, matmul(blocks=3, list_at=1, list_limit=2)),
+    "values at the limit": (Fault.DDR_BOUNDS, matmul(weights=2, groups=5, list_at=1, list_limit=2)),
+    "a slot at the limit": (Fault.DDR_BOUNDS, store(rows=3, list_at=1, list_limit=2)),
+    "a slot past the end": (
+        Fault.DDR_BOUNDS,
+        store(list_at=5, list_limit=2001, ddr_pitch_bytes=512),
+    ),
     "unaligned load": (Fault.MALFORMED, load(ddr_offset=32)),
     "too many GEMM rows": (Fault.MALFORMED, matmul(Opcode.GEMM, rows=65)),
     "too many GEMV rows": (Fault.MALFORMED, matmul(rows=9)),
@@ -96,7 +128,7 @@ def fault_of(device, *instructions):
     device.allocate(TARGET, SEGMENT_BYTES)
     device.allocate(9, 0)
     with pytest.raises(DeviceFaultError) as raised:
-        device.run(Program(b"".join(instructions), TINY.hash))
+        device.run(Program(b"".join(instructions), TINY.hash), ARGUMENTS)
     return raised.value.fault, raised.value.instruction
 
 
@@ -112,6 +144,31 @@ def test_a_bad_instruction_is_named(device, name):
     fault, instruction = BAD[name]
     assert fault_of(device, load(), vector(), load(), instruction, load()) == (fault, 3)
     assert_still_works(device)
+
+
+def test_a_loop_in_a_loop_is_malformed(device):
+    assert fault_of(device, loop(body=3), load(), loop(), load(), load()) == (Fault.MALFORMED, 2)
+
+
+def test_a_fault_in_a_later_round_names_its_instruction(device):
+    program = (
+        loop(rounds=3, body=2, frame=4096 - 64 + 2, frame_step=1),
+        vector(),
+        load(argument_0=64),
+    )
+    assert fault_of(device, load(), *program) == (Fault.MALFORMED, 3)
+
+
+def test_the_longest_body_and_many_rounds_run_whole(device):
+    """Each round adds 1 to a value in L2."""
+    count = vector(length=1, src_reg=200, immediate=0x3F80)
+    body = [count, *[vector(length=1, dest_reg=300)] * (MAX_BODY - 1)]
+    start = vector(Opcode.CVO_SCALE, length=1)
+    program = start, loop(rounds=3, body=MAX_BODY), *body, loop(rounds=250), count
+    device.allocate(TARGET, 64)
+    saved = store(src_reg=200, row_bytes=32, wait_vector=MAX_BODY + 2)
+    device.run(Program(b"".join([*program, saved, *[vector(dest_reg=300)] * 100]), TINY.hash))
+    assert from_bf16(device.read(TARGET, 0, 2).view(np.uint16)) == 3 + 250
 
 
 def test_a_read_error_names_the_instruction_whose_data_it_was(rtl):

@@ -72,6 +72,12 @@ def checking_batch(position: int, tokens: int) -> Batch:
     return Batch.of(text_rows([0] * tokens, position, "all"))
 
 
+def stream_batch(streams: int, position: int, pool_pages: int, tokens: int = 1) -> Batch:
+    """The same for each of some conversations, whose pages lie among one another's in the pool."""
+    tables = (range(first, pool_pages, streams) for first in range(streams))
+    return Batch.of([row for it in tables for row in text_rows([0] * tokens, position, "all", it)])
+
+
 def plan_batches(
     rows: Sequence[Row], max_rows: Callable[[int | None], int], engine: Engine | None = None
 ) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """A model compiled for one hardware and context: its map of DDR, and a routine for any batch."""
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, takewhile
 
@@ -21,7 +22,9 @@ from twinmac.spec.program import Program, Report
 
 MAX_CONTEXT = 32_768
 CHECKING_TOKENS = (16, 32)
-"""Batches of up to these sizes have one routine each, for rows of any sequences and positions."""
+"""Batches of up to these sizes have routines for rows of any sequences and positions."""
+SHORT_SLOTS = 1024
+"""A wide model has one more for rows below this, whose scores leave room for longer stretches."""
 FIRST_BUCKET_POSITIONS = 256
 """Longer batches have a routine for contexts up to this, and one for each doubling."""
 SHORTEST_PAIRED = 3 / 8
@@ -83,7 +86,10 @@ class CompiledModel:
             raise TwinmacError("two rows of a batch have the same place in the pool")
         gemv = engine_opcode(batch.engine) == Opcode.GEMV
         plans, start = [self._decode] if gemv else self._checking, 0
-        plan = next((it for it in plans if it.shape.tokens >= tokens), None)
+        last = max(row.slot for row in rows)
+        plan = next(
+            (it for it in plans if it.shape.tokens >= tokens and it.shape.slots > last), None
+        )
         if not plan:
             first = rows[0].slot
             limit = 1 if gemv else self.max_tokens(first if batch.is_plain else ANYWHERE)
@@ -153,9 +159,13 @@ class CompiledModel:
 
     @cached_property
     def _checking(self) -> list[L2Plan]:
-        plans = [self._largest(1, range(1, it + 1), self.context) for it in CHECKING_TOKENS]
-        assert plans[0] and plans[1], "one row needs no more room than decoding does"
-        return [plans[0], plans[1]]
+        few, many = (range(1, it + 1) for it in CHECKING_TOKENS)
+        small, large = (self._largest(1, rows, self.context) for rows in (few, many))
+        assert small and large, "one row needs no more room than decoding does"
+        short = L2Plan(
+            self.graph, self.hardware, replace(large.shape, slots=min(SHORT_SLOTS, self.context))
+        )
+        return [small, short, large] if short.round_tokens > large.round_tokens else [small, large]
 
     def _prefill(self, slots: int) -> list[L2Plan]:
         """For batches that end within `slots`, from the smallest to the largest."""

@@ -28,7 +28,7 @@ MAXIMA_LATENCY = 3
 LOAD_LATENCY = 8
 VECTOR_LATENCIES = {"BF16": 37, "INT8": 52, "a maximum": 56, "a sum": 67, "a peak and a sum": 69}
 """The SFU's, by the last result of an instruction. Its data sheet and its test share these."""
-STORE_LATENCY = 12
+STORE_LATENCY = 24
 
 BURST_LINES = BURST_BYTES // LINE_BYTES
 GEMM, GEMV, LOAD = int(Opcode.GEMM), int(Opcode.GEMV), int(Opcode.LOAD)

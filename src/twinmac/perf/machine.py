@@ -14,8 +14,9 @@ from twinmac.perf import costs
 from twinmac.perf.costs import BURST_LINES, MATRIX, STORE, VECTOR, ceil_div
 from twinmac.spec.isa import VectorFlags
 from twinmac.spec.layout import LINE_BYTES, STRIPE_LINES, WORD_BYTES, WRITE_STRIPE_BYTES
+from twinmac.spec.weights import INT4
 
-START_CLOCKS = 0
+TILE_LINES = INT4.lines
 STOP_CLOCKS = 7
 DISPATCH_CLOCKS = 27
 FETCH_AHEAD = 32
@@ -24,8 +25,8 @@ QUEUED = 768
 PORT_QUEUE_LINES = 256
 IN_FLIGHT = 4
 FEED_LATENCY = 10
-FEED_AHEAD_TILES = 5
-"""That fit between the feed and an engine."""
+FEED_AHEAD_TILES, TILE_TURNAROUND = 5, 20
+"""That fit between the feed and an engine, and the clocks for which a place lies unused."""
 STORE_STEP_BURSTS = 16
 
 _STREAM, _FETCH = 3, 4
@@ -84,7 +85,6 @@ def _run(m: _Machine) -> None:
     for who in range(_FETCH):
         actors[who].index = -1
         _advance(m, who)
-    actors[_FETCH].free = START_CLOCKS
 
     while True:
         times = (
@@ -108,7 +108,7 @@ def _run(m: _Machine) -> None:
         else:
             _fetch_step(m, now)
 
-    last = max(actors[MATRIX].idle, actors[VECTOR].idle, actors[STORE].idle, START_CLOCKS)
+    last = max(actors[MATRIX].idle, actors[VECTOR].idle, actors[STORE].idle)
     m.counts[0].cycles = last + STOP_CLOCKS
 
 
@@ -238,7 +238,11 @@ def _stream_step(m: _Machine, now: float) -> None:
     bursts = lines / BURST_LINES + (seeks if skewed else 0)
     together = lines * rates.line_clocks + seeks * rates.seek_clocks / rates.ports
     arrival = m.ports[-1] = _serve(rates, m.ports[-1], now, together, bursts / rates.ports)
-    alone = lines * rates.port_line_clocks + seeks * rates.seek_clocks
+    # A port has its share of DDR, unless nothing else is there to be read.
+    is_alone = total <= STRIPE_LINES and arrival <= now + rates.latency_clocks + together
+    port_line = rates.port_line_clocks
+    port_line = port_line if is_alone else max(port_line, rates.ports * rates.line_clocks)
+    alone = lines * port_line + seeks * rates.seek_clocks
     line, end = stream.line, stream.line + lines
     while line < end:
         port = line // STRIPE_LINES % rates.ports
@@ -295,11 +299,13 @@ def _matrix_step(m: _Machine, now: float) -> None:
         fill, last_tile = costs.FILL_CLOCKS[op.weights], costs.tile_clocks(op, rates)
     if not matrix.progress:
         ahead = FEED_AHEAD_TILES * costs.FEED_CLOCKS[op.weights] / costs.TILES[op.weights]
-        matrix.fed = max(matrix.fed, begin - ahead - fill - last_tile)
+        matrix.fed = max(matrix.fed, begin - ahead + TILE_TURNAROUND - fill - last_tile)
     arrival = m.arrivals[matrix.piece] + FEED_LATENCY
     matrix.fed = max(matrix.fed + lines * feed_clocks, arrival)
     end = max(begin + lines * line_clocks, matrix.fed + fill + last_tile)
-    counts.matrix_wait_weights += end - begin - lines * line_clocks
+    # The clock that a tile's sub-scales take is too short a wait for the counter.
+    least = 0 if is_load else TILE_LINES * costs.TILES[op.weights] / costs.UNIT_LINES[op.weights]
+    counts.matrix_wait_weights += max(end - begin - lines * max(line_clocks, least), 0)
     for stripe in range(matrix.line // STRIPE_LINES, (matrix.line + lines) // STRIPE_LINES):
         m.freed[stripe] = begin + (end - begin) * (stripe * STRIPE_LINES - matrix.line) / lines
     matrix.free = end
@@ -372,11 +378,11 @@ def _store_step(m: _Machine, now: float) -> None:
     if rates.ports > 1 and op.ddr_pitch_bytes >= WRITE_STRIPE_BYTES:
         seeks = 0.0  # One port seeks while another writes.
     clocks = costs.port_clocks(bursts, bursts * lines, bursts * seeks, rates)
-    if rates.ports > 1:  # Listed rows that lie apart mostly go to different ports.
-        clocks /= 1 + op.jumps / op.rows
+    # Listed rows that lie apart mostly go to different ports.
+    clocks /= 1 + (1 - 1 / rates.ports) * op.jumps / op.rows
     backlog = m.ports[-1] - now - rates.latency_clocks
     if backlog > 0:
-        reads = min(backlog, rates.outstanding * BURST_LINES * rates.port_line_clocks)
+        reads = min(backlog, rates.outstanding * BURST_LINES * rates.ports * rates.line_clocks)
         spread = min(max(stripes * total / bursts, 1.0), rates.ports)
         m.ports[-1] += (clocks + stripes * rates.latency_clocks) / spread
         clocks += reads * max(stripes, bursts / total)
