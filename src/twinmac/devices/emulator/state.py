@@ -12,8 +12,13 @@ from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES
 MAX_ROWS = GemmConfig(arrays=4).max_rows
 TASK_ROWS = 32
 """A matmul's task is one block of at most this many rows, whose sums fit the host's first cache."""
-PACKED_BYTES = 40
+CORRECTION, EXPONENT, PACKED_BYTES = GROUP, GROUP + 4, GROUP + 8
 """One group of one row as the dot product wants it: its values, a correction and its exponent."""
+QUADS, QUAD_BYTES = GROUP // 4, 4 * BLOCK
+SUB_SCALES, STEP_BYTES = QUADS * QUAD_BYTES, (QUADS + 1) * QUAD_BYTES
+"""A *step* is a tile or page likewise: *quads* of four weights for each channel, and sub-scales."""
+STEPS = 4
+"""The terms of so many add up to 32 bits."""
 
 
 LIMITS = tuple(Hardware().limits)
@@ -68,16 +73,19 @@ PAUSED = -1
 """What the interpreter returns in place of a `Fault` when it has more to do."""
 
 # A *scratch* is one thread's own memory. These are the offsets of its parts.
-TICKET, FINISHED, PACKED_KEY, NIBBLES, SUMS, PEAKS, VALUES, PACKED, SCRATCH_BYTES = accumulate(
-    [
-        2 * LINE_BYTES,  # the claims dealt to the thread
-        2 * LINE_BYTES,  # the leader's counts the claims that followers have finished
-        2 * LINE_BYTES,  # the operation and band whose activations are packed
-        BLOCK * GROUP // 2,  # a tile's weights, widened from fewer bits
-        TASK_ROWS * BLOCK * 8,  # a task's sums
-        MAX_ROWS * LANES * 4,  # the largest magnitudes in each row of a matmul
-        (isa.MAX_COUNT + 1) * 4,  # a row of a vector operation
-        TASK_ROWS * isa.MAX_GROUPS * PACKED_BYTES,  # a band's activations
-    ],
-    initial=0,
+TICKET, FINISHED, PACKED_KEY, NIBBLES, UNPACKED, SUMS, PEAKS, VALUES, PACKED, SCRATCH_BYTES = (
+    accumulate(
+        [
+            2 * LINE_BYTES,  # the claims dealt to the thread
+            2 * LINE_BYTES,  # the leader's counts the claims that followers have finished
+            2 * LINE_BYTES,  # the operation and band whose activations are packed
+            BLOCK * GROUP // 2,  # a tile's weights, widened from fewer bits
+            STEPS * STEP_BYTES,
+            TASK_ROWS * BLOCK * 8,  # a task's sums
+            MAX_ROWS * LANES * 4,  # the largest magnitudes in each row of a matmul
+            (isa.MAX_COUNT + 1) * 4,  # a row of a vector operation
+            TASK_ROWS * isa.MAX_GROUPS * PACKED_BYTES,  # a band's activations
+        ],
+        initial=0,
+    )
 )

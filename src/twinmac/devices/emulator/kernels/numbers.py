@@ -4,7 +4,7 @@ Float32 is exact for a product of two such values. It rounds their sum, but keep
 that rounding again gives `rn` of the exact sum.
 """
 
-from numba import float32, float64, int32, int64, uint16
+from numba import float32, float64, int16, int32, int64, uint16
 
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
@@ -48,9 +48,10 @@ def clamp(x: Vector, low: Vector, high: Vector) -> Vector:
 
 @inline
 def from_bits(patterns: Vector) -> Vector:
-    bits = convert(patterns, int32) << 16
-    finite = minimum(bits & MAGNITUDE, BF16_MAX << 16) | bits & ~MAGNITUDE
-    return view(where(bits & EXPONENT == 0, 0, finite), float32)
+    bits = convert(patterns, int16)
+    size = bits & 0x7FFF
+    finite = where(size < 0x80, 0, minimum(size, BF16_MAX) | bits & -0x8000)
+    return view(convert(finite, int32) << 16, float32)
 
 
 @inline

@@ -1,17 +1,17 @@
 """The exact sums of one block of a matmul, from tiles and pages as they lie in DDR.
 
-Like the array, it holds weights still while the rows pass: half a tile is shuffled into registers
-as *quads*, four values of the reduction for each of 32 channels. The host multiplies unsigned
-weights, so each is raised by an offset, and each dot product starts from `−offset · Σa`.
+A few of them at a time are laid out as *steps*, and then the rows pass, a few at once. The host
+multiplies unsigned weights, so each is raised by an offset, and each dot product starts from
+`−offset · Σa`.
 
-A sum has 42 bits and is kept in two of 32: the terms' sum modulo 2³², and the sum of their top
+A sum has 42 bits and is kept in two of 32: the parts' sum modulo 2³², and the sum of their top
 halves. The bottom halves add up to less than 2³¹, so the two give the whole.
 """
 
 from numba import float64, int8, int16, int32, uint8
 
 from twinmac.devices.emulator.kernels import l2, lists
-from twinmac.devices.emulator.kernels.dot import dot32
+from twinmac.devices.emulator.kernels.dot import IN_HALVES, STRIP, terms
 from twinmac.devices.emulator.kernels.lanes import (
     Lanes,
     Vector,
@@ -27,8 +27,21 @@ from twinmac.devices.emulator.kernels.lanes import (
     view,
 )
 from twinmac.devices.emulator.kernels.numbers import INTS
-from twinmac.devices.emulator.state import NIBBLES, PACKED, PACKED_BYTES, SUMS
-from twinmac.host.jit import Record, inline, kernel
+from twinmac.devices.emulator.state import (
+    CORRECTION,
+    EXPONENT,
+    NIBBLES,
+    PACKED,
+    PACKED_BYTES,
+    QUAD_BYTES,
+    STEP_BYTES,
+    STEPS,
+    SUB_SCALES,
+    SUMS,
+    TASK_ROWS,
+    UNPACKED,
+)
+from twinmac.host.jit import Function, Record, inline, kernel
 from twinmac.spec.layout import BLOCK, GROUP, LINE_BYTES
 from twinmac.spec.weights import INT3, INT4, INT6, INT8, KEYS, VALUES
 
@@ -41,13 +54,16 @@ CHANNELS, BYTES, HALF_BYTES = Lanes(int32, HALF), Lanes(int8, GROUP), Lanes(int8
 TILE_OFFSET, PAGE_OFFSET = 8, 136
 """A page's byte counts as −136…119."""
 
-CORRECTION, EXPONENT = GROUP, GROUP + 4
-"""Where they follow a packed group's values."""
-
-TOP_HALVES, ROW_BYTES = 4 * BLOCK, 8 * BLOCK
-"""The layout of the sums."""
+TOP_HALVES = 4 * BLOCK * TASK_ROWS
+"""The sums lie by strip, row and channel, and so do their top halves after them."""
 
 PREFETCH_BYTES = 8192
+
+
+@inline
+def _twice(number: Vector) -> Vector:
+    """In each half of 32 bits."""
+    return number << 16 | number & 0xFFFF
 
 
 @kernel
@@ -67,7 +83,10 @@ def pack(machine: Record, op: Record, scratch: int, first_row: int, rows: int) -
                 store(packed + GROUP // 2, odd)
             else:
                 store(packed, load(word, BYTES))
-            store(packed + CORRECTION, int32(-offset * total(convert(load(word, BYTES), int16))))
+            raised = total(convert(view(load(word, BYTES) ^ -128, uint8), int32))
+            correction = offset * (128 * GROUP - raised)
+            is_halved = IN_HALVES and tiles
+            store(packed + CORRECTION, int32(_twice(correction >> 1) if is_halved else correction))
             store(packed + EXPONENT, int32(load(exponents + group, uint8) & 7))
 
 
@@ -133,14 +152,44 @@ def _value_quads(s: int) -> tuple[Vector, ...]:
 
 
 @inline
-def _pass_rows(quads: Vector, sub_scales: Vector, packed: int, rows: int, sums: int) -> None:
-    for _ in range(rows):
-        dots = dot32(full(load(packed + CORRECTION, int32), CHANNELS), quads, packed)
-        terms = (dots * sub_scales) << load(packed + EXPONENT, int32)
-        store(sums, load(sums, CHANNELS) + terms)
-        store(sums + TOP_HALVES, load(sums + TOP_HALVES, CHANNELS) + (terms >> 16))
-        packed += PACKED_BYTES
-        sums += ROW_BYTES
+def _lay_out(step: int, quads: Vector) -> None:
+    for quad, values in enumerate(quads):
+        store(step + QUAD_BYTES * quad, values)
+
+
+def _passing(rows: int, nibbles: bool) -> Function:
+    of_step, all_sums = terms(rows, nibbles), Lanes(int32, rows * STRIP)
+
+    @inline
+    def pass_rows(step: int, steps: int, planes: int, packed: int, pitch: int, sums: int) -> None:
+        part = full(0, all_sums)
+        for number in range(steps):
+            part += of_step(step + STEP_BYTES * number, packed + pitch * (number >> planes - 1))
+        store(sums, load(sums, all_sums) + part)
+        store(sums + TOP_HALVES, load(sums + TOP_HALVES, all_sums) + (part >> 16))
+
+    return pass_rows
+
+
+def _all_rows(nibbles: bool) -> Function:
+    count = 2 if IN_HALVES and not nibbles else 4
+    several, one = _passing(count, nibbles), _passing(1, nibbles)
+
+    @kernel
+    def pass_all(scratch: int, steps: int, planes: int, packed: int, rows: int) -> None:
+        pitch, whole = PACKED_BYTES * rows, rows & -count
+        for channel in range(0, BLOCK, STRIP):
+            step, sums = scratch + UNPACKED + 4 * channel, scratch + SUMS + 4 * TASK_ROWS * channel
+            for row in range(0, whole, count):
+                values = packed + PACKED_BYTES * row
+                several(step, steps, planes, values, pitch, sums + 4 * STRIP * row)
+            for row in range(whole, rows):
+                one(step, steps, planes, packed + PACKED_BYTES * row, pitch, sums + 4 * STRIP * row)
+
+    return pass_all
+
+
+_pass_tiles, _pass_pages = _all_rows(nibbles=True), _all_rows(nibbles=False)
 
 
 @inline
@@ -169,58 +218,63 @@ def _widen_two_bits(source: int, target: int) -> None:
 
 
 @inline
-def _pass_tile(tile: int, nibbles: int, shift: int, packed: int, rows: int, sums: int) -> None:
-    """`shift` takes the sub-scales down for a second plane."""
-    for half in range(2):
-        channel = HALF * half
-        sub_scales = convert(load(tile + channel, BYTES), int32) >> shift
-        quads = _tile_quads(nibbles + GROUP // 2 * channel)
-        _pass_rows(quads, sub_scales, packed, rows, sums + 4 * channel)
+def _lay_out_plane(weights: int, unit: int, plane: int, scratch: int, step: int) -> None:
+    nibbles, shift = unit + LINE_BYTES, 0
+    if weights == THREE_BITS:
+        _widen_three_bits(nibbles, scratch + NIBBLES)
+        nibbles = scratch + NIBBLES
+    elif plane:
+        nibbles, shift = unit + LINE_BYTES * TILE_LINES, 4
+        if weights == SIX_BITS:
+            _widen_two_bits(nibbles, scratch + NIBBLES)
+            nibbles, shift = scratch + NIBBLES, 2
+    for channel in range(0, BLOCK, HALF):
+        sub_scales = convert(load(unit + channel, BYTES), int32) >> shift
+        store(step + SUB_SCALES + 4 * channel, _twice(sub_scales) if IN_HALVES else sub_scales)
+        _lay_out(step + 4 * channel, _tile_quads(nibbles + GROUP // 2 * channel))
 
 
 @inline
-def _pass_planes(weights: int, unit: int, scratch: int, packed: int, rows: int) -> None:
-    nibbles, shift = unit + LINE_BYTES, 0
-    for plane in range(1 + (weights in (SIX_BITS, EIGHT_BITS))):
-        if weights == THREE_BITS:
-            _widen_three_bits(nibbles, scratch + NIBBLES)
-            nibbles = scratch + NIBBLES
-        elif plane:
-            nibbles, shift = unit + LINE_BYTES * TILE_LINES, 4
-            if weights == SIX_BITS:
-                _widen_two_bits(nibbles, scratch + NIBBLES)
-                nibbles, shift = scratch + NIBBLES, 2
-        _pass_tile(unit, nibbles, shift, packed, rows, scratch + SUMS)
+def _lay_out_page(weights: int, page: int, step: int) -> None:
+    for channel in range(0, BLOCK, HALF):
+        if weights == KEY_PAGES:
+            _lay_out(step + 4 * channel, _key_quads(page + GROUP * channel))
+        else:
+            _lay_out(step + 4 * channel, _value_quads(page + channel))
 
 
 @kernel
 def sum_block(machine: Record, op: Record, scratch: int, block: int, rows: int) -> None:
     """Multiply the packed rows by one block of weights."""
-    clear(scratch + SUMS, rows * ROW_BYTES)
+    for strip in range(2 * BLOCK // STRIP):
+        clear(scratch + SUMS + 4 * STRIP * TASK_ROWS * strip, 4 * STRIP * rows)
     weights, stride_bytes = op.weights, LINE_BYTES * op.group_stride_lines
+    is_page, planes = weights in (KEY_PAGES, VALUE_PAGES), 1 + (weights in (SIX_BITS, EIGHT_BITS))
     is_paged = op.paired and op.list_limit
     start = block_address(machine, op, block if op.paired else lists.index(machine, op, block))
-    for group in range(op.groups):
-        packed = scratch + PACKED + PACKED_BYTES * group * rows
-        index = 2 * lists.entry(machine, op, group >> 1) + (group & 1) if is_paged else group
-        unit = start + index * stride_bytes
-        for line in range(op.unit_lines):
-            prefetch(unit + PREFETCH_BYTES + LINE_BYTES * line)
-        if weights != KEY_PAGES and weights != VALUE_PAGES:
-            _pass_planes(weights, unit, scratch, packed, rows)
-            continue
-        for half in range(2):
-            channel = HALF * half
-            sums = scratch + SUMS + 4 * channel
-            if weights == KEY_PAGES:
-                _pass_rows(_key_quads(unit + GROUP * channel), 1, packed, rows, sums)
+    for first in range(0, op.groups * planes, STEPS):
+        steps = min(STEPS, op.groups * planes - first)
+        for number in range(first, first + steps):
+            group, step = number >> planes - 1, scratch + UNPACKED + STEP_BYTES * (number - first)
+            index = 2 * lists.entry(machine, op, group >> 1) + (group & 1) if is_paged else group
+            unit = start + index * stride_bytes
+            for line in range(op.unit_lines):
+                prefetch(unit + PREFETCH_BYTES + LINE_BYTES * line)
+            if is_page:
+                _lay_out_page(weights, unit, step)
             else:
-                _pass_rows(_value_quads(unit + channel), 1, packed, rows, sums)
+                _lay_out_plane(weights, unit, number & planes - 1, scratch, step)
+        packed = scratch + PACKED + PACKED_BYTES * rows * (first >> planes - 1)
+        if is_page:
+            _pass_pages(scratch, steps, planes, packed, rows)
+        else:
+            _pass_tiles(scratch, steps, planes, packed, rows)
 
 
 @inline
 def read_sums(scratch: int, row: int, channel: int) -> Vector:
     """Sixteen of the sums that `sum_block` left, as float64."""
-    sums = scratch + SUMS + ROW_BYTES * row + 4 * channel
+    within = channel % STRIP
+    sums = scratch + SUMS + 4 * (TASK_ROWS * (channel - within) + STRIP * row + within)
     top = load(sums + TOP_HALVES, INTS)
     return convert(top, float64) * 65536 + convert(load(sums, INTS) - (top << 16), float64)

@@ -73,8 +73,8 @@ def _evaluate(
         if op.tree:
             hidden, own_group = lists.entry(machine, op, token), (op.visible + token - 1) // GROUP
         if op.window:
-            bits = full(int32(hidden), GROUP_INTS) >> lane_numbers(GROUP_INTS) & 1
-            first = op.visible + token - op.window - total(bits)
+            each = full(int32(hidden), GROUP_INTS) >> lane_numbers(GROUP_INTS) & 1
+            first = op.visible + token - op.window - total(each)
     swap, matrix = op.swap_pairs, op.b_is_matrix
     adds, multiplies = op.role == Role.ADD, op.role == Role.MULTIPLY
     squares, signed = op.opcode == Opcode.CVO_REDUCE_SQUARES, op.reduction == RowResult.MAX
@@ -82,12 +82,9 @@ def _evaluate(
     tabled, table = op.function != Function.IDENTITY, machine.functions + TABLE_BYTES * op.function
     least = b if op.b_words else full(-LARGEST, FLOATS)
     peaks = ordered(view(least, int32)) if signed else full(0, INTS)
+    dead = full(-LARGEST if signed else 0.0, FLOATS)
     sums, sums_u = full(0, WIDE), op.reduction == RowResult.PEAK_AND_SUM
     for word in range(op.read_words):
-        index = lane_numbers(INTS) + LANES * word
-        live = (index >= first) & (index < end)
-        if word // 2 == own_group:
-            live = live & (full(int32(hidden), INTS) >> (index & GROUP - 1) & 1 == 0)
         y = from_bits(load(a + WORD_BYTES * word, WORD))
         if swap:
             y = swap_pairs(y)
@@ -97,13 +94,17 @@ def _evaluate(
             y = rn(y + (b if adds else addend))
         if tabled:
             y = view(look_up(table, view(y, int32) >> 16 & 0xFFFF) << 16, float32)
+        if not first <= LANES * word <= end - LANES or word // 2 == own_group:
+            index = lane_numbers(INTS) + LANES * word
+            bits = full(int32(hidden if word // 2 == own_group else 0), INTS) >> (index & GROUP - 1)
+            y = where((index >= first) & (index < end) & (bits & 1 == 0), y, dead)
         if sums_u:
-            sums += convert(where(live, align(y, full(127, INTS)), 0), int64)
+            sums += convert(align(y, full(127, INTS)), int64)
         if multiplies | squares:
             y = rn(y * (y if squares else b))
-        store(values + 4 * LANES * word, where(live, y, 0))
+        store(values + 4 * LANES * word, y)
         rank = ordered(view(y, int32)) if signed else magnitude(y)
-        peaks = where(live, maximum(peaks, rank), peaks)
+        peaks = maximum(peaks, rank)
     return peaks, total(sums)
 
 
