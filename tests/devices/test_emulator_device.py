@@ -44,7 +44,7 @@ def test_an_attached_file_is_used_where_it_lies(tmp_path):
         (lambda it: it.allocate(0, 65), "multiple of 64"),
         (lambda it: it.run(Program(b"", TINY.hash ^ 1)), "compile it again"),
         (lambda it: it.run(Program(bytes(65), TINY.hash)), "65 bytes"),
-        (lambda it: it.run(Program(b"", TINY.hash), [0] * 64), "arguments"),
+        (lambda it: it.run(Program(b"", TINY.hash), [0] * 4096), "arguments"),
         (lambda it: Emulator(TINY, threads=0), "threads"),
     ],
 )

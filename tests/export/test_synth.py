@@ -59,7 +59,8 @@ def test_small_luts_merge_only_while_they_read_six_nets(known):
 
 def test_paths_between_clocks_and_past_a_gate_are_counted_apart(known):
     assert known.crossings == [
-        Crossing("aclk", "core_clk", "static", bits=2, levels=2),  # `crossed` and `from_memory`
+        # `crossed`, `from_memory` and the address of the shift register
+        Crossing("aclk", "core_clk", "static", bits=3, levels=2),
         Crossing("core_clk", "gated core_clk", "gate", bits=1, levels=5),
     ]
     assert known.control_sets == 4  # each of three clocks, and the enable of `wide`

@@ -75,6 +75,10 @@ class Transport:
     def read_registers(self, offset, count):
         return [self.read_register(offset + 4 * index) for index in range(count)]
 
+    def write_registers(self, offset, indices, values):
+        for index, value in zip(indices.tolist(), values.tolist(), strict=True):
+            self.write_register(offset + 4 * index, value)
+
     def host_seconds(self):
         return 0.0
 

@@ -93,6 +93,9 @@ def crossing_ram(
             i_ADDRBWRADDR=Cat(Const(0, 3), address),
             i_DINBDIN=Cat(data.word_select(column, 8), Const(0, 24)),
             o_DOUTADOUT=parts[-1],
+            o_DOUTBDOUT=Signal(32, name="unused"),
+            o_DOUTPADOUTP=Signal(4, name="unused"),
+            o_DOUTPBDOUTP=Signal(4, name="unused"),
             **inputs_low(DINADIN=32, DINPADINP=4, DINPBDINP=4),
             **RAMB36_TIE_OFFS,
         )
