@@ -52,6 +52,14 @@ def price_of_rows(name: str, mhz: int, position: int, rows: int) -> str:
     return f"{checking / plain:.2f}"
 
 
+def rate_of_streams(name: str, mhz: int, streams: int) -> str:
+    try:
+        decode = figures(name, mhz, prompt_tokens=256, new_tokens=1, streams=streams)["decode"]
+    except twinmac.TwinmacError:  # So many rows do not fit L2.
+        return ""
+    return f"{decode['tokens_per_s']:,.0f}"
+
+
 def print_row(name: str, label: str, mhz: int) -> None:
     short, long = (figures(name, mhz, prompt_tokens=it) for it in (256, 2048))
     cells = [
@@ -59,13 +67,16 @@ def print_row(name: str, label: str, mhz: int) -> None:
         *(f"{each['prefill']['tokens_per_s']:,.0f}" for each in (short, long)),
         f"{short['decode']['tokens_per_s']:.1f}",
         *(price_of_rows(name, mhz, 200, rows) for rows in (16, 32)),
+        *(rate_of_streams(name, mhz, streams) for streams in (16, 32)),
     ]
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    print("| | DDR, MB | Prefill of 256 | of 2,048 | Decode | 16 rows | 32 rows |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| | DDR, MB | Prefill of 256 | of 2,048 | Decode | 16 rows | 32 rows | 16 streams | 32 streams |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in MODELS:
         print_row(name, name, 300)
     for name, mhz in product(("SmolLM2-135M", "Llama 3.2 1B"), (250, 400)):

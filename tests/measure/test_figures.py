@@ -164,3 +164,17 @@ def test_the_hosts_time_is_that_between_passes_and_no_other(converted, backend, 
         _, decode = measure_phases(model, 3, 2, decode_only=True)
     assert (answer.prefill.host_seconds, answer.decode.host_seconds) == (0, 3)
     assert decode.host_seconds == 1
+
+
+def test_streams_cost_the_same_in_bench_and_estimate_and_count_all_their_tokens(converted):
+    with twinmac.load(converted, streams=5) as model:
+        prefill, decode = measure_phases(model, 100, 3, guesses=2, streams=5)
+        with pytest.raises(twinmac.TwinmacError, match="at most 32 rows, not 35"):
+            measure_phases(model, 100, 3, guesses=6, streams=5)
+    estimated = twinmac.estimate(converted, prompt_tokens=100, new_tokens=3, guesses=2, streams=5)
+    assert (prefill.tokens, decode.tokens, decode.passes) == (500, 15, 3)
+    assert estimated["decode"]["tokens"] == 15 and estimated["decode"]["roofline"]["share"] < 1
+    assert [estimated[it]["cycles"] for it in ("prefill", "decode")] == [
+        prefill.cycles,
+        decode.cycles,
+    ]

@@ -1,6 +1,7 @@
 """Whole models on the RTL: the emulator's logits and KV cache, whatever memory held before."""
 
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,10 +15,8 @@ from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.rows import text_rows, tree_rows
-from twinmac.perf.usage import Usage
 from twinmac.quantize.convert import convert
 from twinmac.runtime.runner import DeviceRunner
-from twinmac.runtime.session import Session
 from twinmac.spec.config import PRESETS
 
 CONTEXT = 128
@@ -26,9 +25,8 @@ NEW_TOKENS = 3
 
 def logits_of(runner, prompt_tokens):
     tokens = np.random.default_rng(0).integers(0, 300, prompt_tokens + NEW_TOKENS).tolist()
-    session = Session(runner, CONTEXT)
-    ends = range(prompt_tokens, len(tokens) + 1)
-    return [session.last_logits(tokens[:end], Usage()).values() for end in ends]
+    passes = pairwise([0, *range(prompt_tokens, len(tokens) + 1)])
+    return [run_rows(runner, text_rows(tokens[at:end], at, "last")) for at, end in passes]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,6 @@ from tests.random_checkpoint import write_checkpoint
 from twinmac import TwinmacError
 from twinmac.measure.bench import measure_phases
 from twinmac.runtime.chat import Conversation
-from twinmac.runtime.generation import Generation
-from twinmac.runtime.guessing import CheckingCost
-from twinmac.runtime.sampling import Sampler
 
 TOKENS = np.random.default_rng(1).integers(3, 260, 300).tolist()
 
@@ -72,7 +69,6 @@ def test_between_two_passes_the_host_only_picks_a_token(model, monkeypatch):
     for owner, name in [(device, "start"), (device, "wait"), (device, "prepare")]:
         note(owner, name)
     note(model.text, "decode")
-    model.session.cached = []
     answer = model.generate(TOKENS, 6, speculation=False).finish()
     gaps = [steps[at + 1] for at, step in enumerate(steps) if step == "wait"]
     assert answer.prefill.passes > 1
@@ -82,7 +78,7 @@ def test_between_two_passes_the_host_only_picks_a_token(model, monkeypatch):
 def test_an_answer_that_is_dropped_with_a_pass_under_way_spoils_no_other(converted):
     with twinmac.load(converted, "rtl", "tiny", context=64) as model:
         next(dropped := model.generate(TOKENS[:9], 9, temperature=1))
-        assert model.session.under_way and not dropped.stop_reason
+        assert model.scheduler._under_way and not dropped.stop_reason
         longer = TOKENS[:9] + dropped.token_ids + TOKENS[:2]
         with twinmac.load(converted, context=64) as emulated:
             expected = emulated.generate(longer, 3).finish().token_ids
@@ -159,16 +155,15 @@ def test_an_interrupted_pass_leaves_no_stale_cache(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sampler", [Sampler(), Sampler(0.15, 0.9, seed=3), Sampler(1, 1, 4, top_k=3)]
+    "sampling", [{}, {"temperature": 0.15, "top_p": 0.9, "seed": 3}, {"temperature": 1, "top_k": 3}]
 )
 @pytest.mark.parametrize("context", [90, 512])
-def test_speculation_gives_exactly_the_same_tokens(converted, sampler, context):
+def test_speculation_gives_exactly_the_same_tokens(converted, free_host, sampling, context):
     model = twinmac.load(converted, context=context)
-
-    def answer(cost):
-        return Generation(model.session, model.text, TOKENS[:30], sampler, 250, cost).finish()
-
-    plain, guessed = answer(None), answer(lambda position, guesses: 0.5 + guesses / 1000)
+    plain, guessed = (
+        model.generate(TOKENS[:30], 250, speculation=it, **sampling).finish()
+        for it in (False, "device")
+    )
     assert (guessed.token_ids, guessed.stop_reason) == (plain.token_ids, plain.stop_reason)
     assert guessed.decode.counters["gemm_busy"] > plain.decode.counters["gemm_busy"] == 0
 
@@ -184,8 +179,8 @@ def test_the_cost_of_checking_is_what_the_device_then_counts(model):
     def cycles(rows):
         return measure_phases(model, 256, 1, guesses=rows - 1)[1].cycles
 
-    assert CheckingCost(model.compiled)(256, 15) == pytest.approx(cycles(16) / cycles(1), rel=0.1)
-    assert CheckingCost(model.compiled, floor=9)(256, 2) == 19
+    prices = model.device_runner.prices.on_device(256)
+    assert prices[[1, 16]] == pytest.approx([cycles(1), cycles(16)], rel=0.1)
 
 
 def test_a_text_is_a_users_turn_unless_it_is_raw(model):
@@ -229,6 +224,7 @@ def test_a_model_without_a_template_continues_the_text(tmp_path, own_cache):
         (lambda model: model.generate("Hi", top_k=None), "must be a whole number"),
         (lambda model: model.generate("Hi", seed=0.5), "must be a whole number"),
         (lambda model: model.generate("Hi", system=b"S"), "must be a text"),
+        (lambda model: model.generate("Hi", speculation="yes"), 'True, False or "device"'),
         (lambda model: model.generate("Hi", raw="no"), "True or False"),
         (lambda model: model.generate("Hi", tools=[print]), "must be plain data"),
         (lambda model: model.generate("Hi", tools={"name": "f"}), "list of JSON schemas"),

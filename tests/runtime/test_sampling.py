@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from twinmac.errors import TwinmacError
-from twinmac.runtime.logits import LogitRows
-from twinmac.runtime.sampling import Sampler
+from twinmac.runtime.logits import LogitRows, lay_out
+from twinmac.runtime.sampling import Chooser, Request, Sampler
 from twinmac.spec.layout import SPAN
 
 SHARES = np.array([0.05, 0.5, 0.001, 0.15, 0.299])
@@ -17,11 +17,14 @@ LOGITS[TOKENS] = np.log(SHARES) + 70
 
 def picks(sampler, logits, positions, bits=np.int32, spoil=lambda row: None):
     """As `np.int16`, they are BF16 as the device leaves them."""
-    row = LogitRows.of(logits[None]).row(0)
-    row = (row >> 16).astype(bits) if bits == np.int16 else row
-    spoil(row)
-    pick, rows = sampler.picker(len(logits), bits), LogitRows(lambda _: row, None)
-    return [pick(rows, 0, position) for position in positions]
+    rows = lay_out(logits[None])
+    rows = (rows >> 16).astype(bits) if bits == np.int16 else rows
+    spoil(rows[0])
+    chooser, tokens = Chooser(len(logits), bits, 1), []
+    for position in positions:
+        chooser.expect([Request(sampler, position, 0)])
+        tokens += chooser.choose(LogitRows(rows, None))[0][0]
+    return tokens
 
 
 def frequencies(sampler):
@@ -51,6 +54,13 @@ def test_top_p_cuts_through_equal_tokens():
     assert set(picks(Sampler(1, 0.3), flat, range(99))) == {0, 1, 2}
 
 
+def split_mix(seed, steps):
+    x = np.uint64(seed) + (steps + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
+    return x ^ x >> 31
+
+
 @given(
     vocab_size=st.integers(1, 5000),
     levels=st.sampled_from([1, 3, 100]),
@@ -64,16 +74,14 @@ def test_every_path_gives_the_token_of_a_plain_sort(vocab_size, levels, top_k, t
     best = np.argsort(-logits, kind="stable")[: min(top_k, vocab_size) or None]
     shares = np.cumsum(softmax(logits[best].astype(float) / 0.7))
     kept = np.sort(best[: np.searchsorted(shares, top_p) + 1])
-    edges = np.r_[0, np.cumsum(softmax(logits[kept].astype(float) / 0.7))]
-
-    # Among so many equal logits, a token shows the position's random number to 1 in 2¹⁶.
-    numbers = np.array(picks(Sampler(1, seed=seed), np.zeros(2**16, "f"), range(8))) / 2**16
     sampler = Sampler(0.7, top_p, seed, top_k)
-    tokens = picks(sampler, logits, range(8))
-    assert tokens == picks(sampler, logits, range(8), np.int16)
-    assert set(tokens) <= set(kept)
-    places = np.searchsorted(kept, tokens)
-    assert (edges[places] < numbers + 2**-15).all() and (numbers < edges[places + 1] + 2**-15).all()
+    tokens = picks(sampler, logits, range(4))
+    assert tokens == picks(sampler, logits, range(4), np.int16)
+    for position, token in enumerate(tokens):
+        numbers = split_mix(split_mix(sampler.key, np.uint64([position])), kept.astype(np.uint64))
+        times = -np.log1p(-((numbers >> 12) + 0.5) / 2**52) / np.exp(logits[kept] / 0.7)
+        # The weights are good to a few parts in a million, and none is below 2⁻²⁶ of the top.
+        assert token in kept[times <= times.min() * (1 + 2**-13)]
     assert picks(Sampler(top_k=top_k), logits, [0], np.int16) == [logits.argmax()]
 
 

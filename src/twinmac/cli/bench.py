@@ -25,6 +25,7 @@ def bench(
         ),
     ] = None,
     guesses: options.Guesses = 0,
+    streams: options.Streams = 1,
     decode_only: Annotated[
         bool,
         Option("--decode-only", help="Start from the memory that the emulator's prefill leaves."),
@@ -58,7 +59,9 @@ def bench(
     from twinmac.perf.plots import plot_roofline, plot_timeline, require_matplotlib
     from twinmac.perf.roofline import phase_figures
     from twinmac.perf.timeline import TRACE_SIGNATURE, write_trace
+    from twinmac.runtime.context import check_lengths, choose_context, pool_for
     from twinmac.runtime.model import Model
+    from twinmac.runtime.source import ModelSource
 
     # A run on the RTL takes minutes, so whatever can be refused is refused before it.
     if backend == "board" and (trace or plot):
@@ -72,11 +75,17 @@ def bench(
         plots = plot and outputs.enter_context(writing_folder(plot, _PLOTS))
         trace = trace and outputs.enter_context(writing_file(trace, TRACE_SIGNATURE))
 
-        with Model(model, backend, hardware, context) as loaded:
+        source = ModelSource(model)
+        context = choose_context(source.graph, context)
+        check_lengths(prompt_tokens, new_tokens, context, guesses)
+        pool = pool_for(streams, prompt_tokens + new_tokens + guesses, context)
+        with Model(source, backend, hardware, context, streams=streams, pool=pool) as loaded:
             prefill, decode = bench.measure_phases(
-                loaded, prompt_tokens, new_tokens, decode_only, guesses
+                loaded, prompt_tokens, new_tokens, decode_only, guesses, streams
             )
-            figures = phase_figures(loaded.compiled.graph, loaded.hardware, prefill, decode)
+            figures = phase_figures(
+                loaded.compiled.graph, loaded.hardware, prefill, decode, streams
+            )
             if speculation or (speculation is None and backend != "rtl"):
                 figures["speculation"] = {
                     kind: bench.compare_speculation(loaded, prompt, new_tokens)

@@ -15,6 +15,7 @@ def estimate(
     prompt_tokens: options.PromptTokens = defaults.PROMPT_TOKENS,
     new_tokens: Annotated[int, Option(help="Tokens to decode.")] = defaults.NEW_TOKENS,
     guesses: options.Guesses = 0,
+    streams: options.Streams = 1,
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
     as_json: options.AsJson = False,
@@ -30,6 +31,7 @@ def estimate(
         new_tokens=new_tokens,
         context=context,
         guesses=guesses,
+        streams=streams,
     )
     if as_json:
         return print_json(figures)
@@ -39,7 +41,7 @@ def estimate(
     print_table(
         [
             ("weights", memory["weights_bytes"]),
-            (f"KV cache for {figures['context']:,} tokens", memory["kv_cache_bytes"]),
+            (f"KV cache for {figures['pool']:,} tokens", memory["kv_cache_bytes"]),
             ("in all", memory["total_bytes"]),
         ]
     )

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,6 +42,7 @@ def run(
     top_p: options.TopP = 1.0,
     seed: options.Seed = 0,
     speculation: options.Speculation = True,
+    draft: options.Draft = None,
     backend: options.AnyBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -55,7 +57,7 @@ def run(
 
     from twinmac.runtime.model import Model
 
-    with Model(model, backend, hardware, context) as loaded:
+    with Model(model, backend, hardware, context, draft=draft) as loaded:
         answer = loaded.generate(
             text,
             max_tokens,
@@ -84,6 +86,7 @@ def chat(
     top_p: options.TopP = 1.0,
     seed: options.Seed = 0,
     speculation: options.Speculation = True,
+    draft: options.Draft = None,
     backend: options.AnyBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -98,8 +101,8 @@ def chat(
 
     require_stdin()
     variables = _variables(template_var)
-    sampling = vars(Sampler(temperature, top_p, seed, top_k))
-    with Model(model, backend, hardware, context) as loaded:
+    sampling = asdict(Sampler(temperature, top_p, seed, top_k))
+    with Model(model, backend, hardware, context, draft=draft) as loaded:
         conversation = Conversation(loaded, system, max_tokens, variables)
         loaded.open()
         for question in filter(str.strip, _lines()):

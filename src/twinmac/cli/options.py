@@ -24,7 +24,7 @@ HardwareName = Annotated[
 Context = Annotated[
     int | None,
     Option(
-        help="Tokens that the KV cache holds.",
+        help="The most tokens in one text.",
         show_default=f"{defaults.CONTEXT}, or the model's limit",
     ),
 ]
@@ -48,4 +48,8 @@ PromptTokens = Annotated[int, Option(help="Tokens in the prompt.")]
 TemplateVars = Annotated[
     list[str] | None,
     Option(metavar="NAME=VALUE", help="Set a variable of the chat template. May be repeated."),
+]
+Streams = Annotated[int, Option(help="Conversations, each with its own prompt, that share passes.")]
+Draft = Annotated[
+    str | None, Option(metavar="MODEL", help="A smaller model of the same tokenizer, to guess.")
 ]

@@ -1,14 +1,15 @@
 """Turn a sequence of instructions into a checked program, with every wait filled in."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from twinmac.compiler.checks import check_instructions, check_order, check_segments
-from twinmac.compiler.expression import Expression, Run, Runs, Term, Value, evaluate
+from twinmac.compiler.expression import Expression, Run, Runs, Term, Value, evaluate, evaluator
 from twinmac.compiler.footprints import Extents, Footprints, required_waits, waits_in_loops
 from twinmac.compiler.schedule import interleave
 from twinmac.errors import TwinmacError
@@ -38,7 +39,11 @@ class Scope:
             raise TwinmacError(
                 f"this program cannot run {run.tokens} tokens at position {run.position}"
             )
-        return [int(value) % 2**32 for value in evaluate(self.terms, run)]
+        return [value % 2**32 for value in self._evaluate(run)]
+
+    @cached_property
+    def _evaluate(self) -> Callable[[Run], list[int]]:
+        return evaluator(self.terms)
 
 
 class Address(NamedTuple):

@@ -52,6 +52,10 @@ class Batch(NamedTuple):
         return "none" if not wanted else "last" if 0 < wanted[0] == len(self.rows) - 1 else "all"
 
     @property
+    def first_logit_row(self) -> int:
+        return len(self.rows) - 1 if self.logits == "last" else 0
+
+    @property
     def logit_rows(self) -> list[int]:
         """Where it leaves each wanted row's."""
         return [0] if self.logits == "last" else self.wanted
@@ -78,6 +82,11 @@ def stream_batch(streams: int, position: int, pool_pages: int, tokens: int = 1) 
     return Batch.of([row for it in tables for row in text_rows([0] * tokens, position, "all", it)])
 
 
+def next_batch_size(left: int, most: int) -> int:
+    """A short last batch would wait for its weights, so it shares with the one before."""
+    return ceil_div(left, 2) if most < left < 1.5 * most else min(most, left)
+
+
 def plan_batches(
     rows: Sequence[Row], max_rows: Callable[[int | None], int], engine: Engine | None = None
 ) -> Iterator[Batch]:
@@ -90,7 +99,6 @@ def plan_batches(
         most = 1 if engine == "gemv" else max(max_rows(rows[done].slot), 1)
         if not Batch.of(rows[done : done + most + 1]).is_plain and engine != "gemv":
             most = max_rows(ANYWHERE)
-        # A short last batch would wait for its weights, so it shares with the one before.
-        count = ceil_div(left, 2) if most < left < 1.5 * most else min(most, left)
+        count = next_batch_size(left, most)
         yield Batch.of(rows[done : done + count], engine)
         done += count

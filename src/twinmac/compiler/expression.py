@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 Term: TypeAlias = "str | int | tuple[Callable[[Any, Any], Any], Term, Term]"
+_ON_ARRAYS: dict[Any, Any] = {min: np.minimum, max: np.maximum}
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _apply(function: Callable[[Any, Any], Any], left: Value, right: Value) -> Ex
 
 def clamp(value: Value, low: int, high: int = 2**31 - 1) -> Value:
     if isinstance(value, Expression):
-        return _apply(np.minimum, _apply(np.maximum, value, low), high)
+        return _apply(min, _apply(max, value, low), high)
     return min(max(value, low), high)
 
 
@@ -86,21 +87,35 @@ def units(value: Value, unit: int) -> Value:
     return (value + (unit - 1)) // unit
 
 
+def evaluator(terms: Sequence[Term], on_arrays: bool = False) -> Callable[[Run], list[Any]]:
+    """What gives the terms for one run, or for arrays of runs. Shared parts are computed once."""
+    places: dict[Term, int] = {name: index for index, name in enumerate(Run._fields)}
+    start: list[Any] = []
+    steps = []
+
+    def place(term: Term) -> int:
+        if term not in places:
+            if isinstance(term, tuple):
+                function = _ON_ARRAYS.get(term[0], term[0]) if on_arrays else term[0]
+                operands = place(term[1]), place(term[2])
+                steps.append((len(places), function, *operands))
+            places[term] = len(places)
+            start.append(term)
+        return places[term]
+
+    results = list(map(place, terms))
+
+    def evaluate(run: Run) -> list[Any]:
+        values = [*run, *start]
+        for target, function, left, right in steps:
+            values[target] = function(values[left], values[right])
+        return [values[it] for it in results]
+
+    return evaluate
+
+
 def evaluate(terms: Sequence[Term], run: Run) -> list[Any]:
-    """The terms for one run, or for arrays of runs."""
-    known: dict[Any, Any] = run._asdict()
-
-    def value(term: Term) -> Any:
-        if isinstance(term, str):
-            return known[term]
-        if not isinstance(term, tuple):
-            return term
-        if term not in known:
-            function, left, right = term
-            known[term] = function(value(left), value(right))
-        return known[term]
-
-    return [value(term) for term in terms]
+    return evaluator(terms, on_arrays=True)(run)
 
 
 @dataclass(frozen=True)

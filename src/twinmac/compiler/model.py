@@ -7,6 +7,7 @@ from itertools import chain, takewhile
 from twinmac.compiler.assembler import Assembler, Routine
 from twinmac.compiler.batches import ANYWHERE, Batch, engine_opcode
 from twinmac.compiler.expression import Runs
+from twinmac.compiler.lower.page_copy import emit_page_copy, page_copy_arguments
 from twinmac.compiler.lower.program import ProgramLowering
 from twinmac.compiler.memory.ddr import DdrMap
 from twinmac.compiler.memory.lists import Lists
@@ -16,7 +17,7 @@ from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.rows import Logits, Row
 from twinmac.perf.cycles import predict
 from twinmac.spec.config import Hardware
-from twinmac.spec.isa import Opcode
+from twinmac.spec.isa import SEGMENTS, Opcode
 from twinmac.spec.layout import GROUP, PAGE_SLOTS, POOL_PAGES, ceil_div
 from twinmac.spec.program import Program, Report
 
@@ -46,7 +47,12 @@ class CompiledModel:
     """
 
     def __init__(
-        self, graph: DeviceGraph, hardware: Hardware, context: int, pages: int | None = None
+        self,
+        graph: DeviceGraph,
+        hardware: Hardware,
+        context: int,
+        pages: int | None = None,
+        segments: range = range(SEGMENTS),
     ) -> None:
         require_range("context", context, 1, min(MAX_CONTEXT, graph.graph.max_positions))
         self.graph, self.hardware = graph, hardware
@@ -66,7 +72,7 @@ class CompiledModel:
         self._buckets[-1] = context
         self._plans: dict[int, list[L2Plan]] = {}
         self._routines: dict[tuple[L2Plan, int, Logits], Routine] = {}
-        self.ddr = DdrMap(graph, context, pages, max(map(self.max_tokens, (0, ANYWHERE))))
+        self.ddr = DdrMap(graph, context, pages, max(map(self.max_tokens, (0, ANYWHERE))), segments)
 
     def max_tokens(self, position: int | None) -> int:
         """The most rows of a plain text that GEMM takes from `position` on, or of any rows."""
@@ -80,9 +86,8 @@ class CompiledModel:
     def prepare(self, batch: Batch) -> tuple[Program, list[int]]:
         """The program for a batch, which is compiled on first use, and its arguments."""
         rows, tokens = batch.rows, len(batch.rows)
-        for row in rows:
-            self._require_place(row)
-        if len({row.place(row.slot) for row in rows}) < tokens:
+        places = list(map(self._checked_place, rows))
+        if len(set(places)) < tokens:
             raise TwinmacError("two rows of a batch have the same place in the pool")
         gemv = engine_opcode(batch.engine) == Opcode.GEMV
         plans, start = [self._decode] if gemv else self._checking, 0
@@ -107,9 +112,22 @@ class CompiledModel:
             start = max(self._buckets[bucket - 1] - plan.shape.tokens, 0) if bucket else 0
             start *= start <= first and not plan.shape.loops
         routine = self._routine(plan, start, batch.logits)
-        return routine.program, Lists.of(plan.shape.tokens).arguments(routine, batch)
+        return routine.program, Lists.of(plan.shape.tokens).arguments(routine, batch, places)
 
-    def _require_place(self, row: Row) -> None:
+    def page_copy(self, source: int, target: int) -> tuple[Program, list[int]]:
+        """The same for a run that copies all the state of one page to another."""
+        return self._page_copy, page_copy_arguments(source, target)
+
+    @cached_property
+    def _page_copy(self) -> Program:
+        emit_page_copy(assembler := self._assembler(Runs()), self.ddr)
+        return assembler.routine().program
+
+    def _assembler(self, runs: Runs) -> Assembler:
+        sizes = {segment.number: segment.size_bytes for segment in self.ddr.segments}
+        return Assembler(self.hardware, runs, sizes, self.ddr.symbols)
+
+    def _checked_place(self, row: Row) -> int:
         _, position, slot, hidden, pages, _ = row
         if not (0 <= position < self.context and 0 <= slot < self.context):
             raise TwinmacError(
@@ -120,6 +138,7 @@ class CompiledModel:
             raise TwinmacError(f"a row in slot {slot} can hide only earlier slots of its group")
         if slot // PAGE_SLOTS >= len(pages) or not 0 <= pages[slot // PAGE_SLOTS] < self.ddr.pages:
             raise TwinmacError(f"slot {slot} has none of the pool's {self.ddr.pages} pages")
+        return row.place(slot)
 
     def predict(self, batch: Batch) -> tuple[Program, Report]:
         """What the cycle model says of a batch."""
@@ -138,9 +157,7 @@ class CompiledModel:
                 start,
                 end,
             )
-            sizes = {segment.number: segment.size_bytes for segment in self.ddr.segments}
-            assembler = Assembler(self.hardware, runs, sizes, self.ddr.symbols)
-            ProgramLowering(assembler, self.ddr, plan).emit(logits)
+            ProgramLowering(assembler := self._assembler(runs), self.ddr, plan).emit(logits)
             self._routines[plan, start, logits] = assembler.routine()
         return self._routines[plan, start, logits]
 

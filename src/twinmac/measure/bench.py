@@ -2,20 +2,20 @@
 
 import gc
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twinmac.compiler.matmul import CompiledMatmul
 from twinmac.devices.backends import open_device
 from twinmac.host.progress import progress
 from twinmac.perf.usage import Usage
-from twinmac.runtime.context import check_lengths
-from twinmac.runtime.generation import Generation
-from twinmac.runtime.guessing import CheckingCost
+from twinmac.runtime.context import check_lengths, check_rows
+from twinmac.runtime.guessing import Guesser, Guesses
 from twinmac.runtime.matmul import run_product
 from twinmac.runtime.model import Model
-from twinmac.runtime.sampling import Sampler
+from twinmac.runtime.stream import Stream
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import Output
 
@@ -33,71 +33,94 @@ SPECULATION_PROMPTS = {
 }
 
 
-class _Rehearsal(Generation):
-    """Decodes a token a pass to the end, and in each pass checks `guesses` that prove wrong."""
+class _WrongGuesser:
+    def __init__(self, count: int) -> None:
+        self._guesses = Guesses([0] * count, list(range(count)))
 
-    def __init__(self, model: Model, prompt: list[int], passes: int, guesses: int) -> None:
-        super().__init__(model.session, model.text, prompt, Sampler(), passes + 1, None)
-        self._stop_ids, self._most_tokens = frozenset(), passes + 1
-        self._expected_rows = 1 + guesses
-        self.prefill.trace = self.decode.trace = True
+    def guess(self, *_: object) -> Guesses:
+        return self._guesses
 
-    def start_from(self, other: "_Rehearsal") -> None:
-        """Take over the first token, whose state has been copied to this one's device."""
-        self.prefill, self.token_ids = other.prefill, other.token_ids[:1]
-        self._session.cached = list(self.prompt_ids)
-        self._under_way = self.token_ids + self._guess()
-        position = len(self.prompt_ids)
-        self._session.start(self._prepare(position), position, self._under_way)
+    def learn(self, *_: object) -> None:
+        pass
 
-    def step(self) -> None:
-        self.decode.trace = not self.token_ids
-        self._step()
 
-    def _guess(self) -> list[int]:
-        return [0] * (self._expected_rows - 1)
+class _Rehearsal(Stream):
+    """Decodes a token a pass after the prompt's, and each time checks guesses that prove wrong."""
 
-    def _confirms(self, token: int, guess: int | None) -> bool:
-        return False
+    def __init__(self, reader: Stream, passes: int, guesses: int) -> None:
+        super().__init__(reader.text, len(reader.text) + passes)
+        self.prompt_length, self.decode.trace = reader.prompt_length, True
+        self.guesser = cast(Guesser, _WrongGuesser(guesses)) if guesses else None
+
+    def accept(self, tokens: list[int], bits: NDArray[Any], row: int) -> int:
+        self.decode.trace = False
+        return super().accept(tokens[:1], bits, row)
 
 
 def measure_phases(
-    model: Model, prompt_tokens: int, new_tokens: int, decode_only: bool = False, guesses: int = 0
+    model: Model,
+    prompt_tokens: int,
+    new_tokens: int,
+    decode_only: bool = False,
+    guesses: int = 0,
+    streams: int = 1,
 ) -> tuple[Usage, Usage]:
-    """A prompt, and then one pass a token. Cycles do not depend on which tokens they are.
+    """Each stream's prompt in turn, and then one pass for a token of all. Both count all streams.
 
-    The prompt and the first new token are traced. With `decode_only` the emulator reads the prompt
-    and the device starts from the KV cache that it leaves.
+    The first prompt and the first pass after them are traced. With `decode_only` the emulator reads
+    the prompts, and the device starts from the KV pool that it leaves.
     """
     check_lengths(prompt_tokens, new_tokens, model.context, guesses)
+    check_rows(model.compiled, streams, guesses)
     vocab_size = model.source.graph.vocab_size
-    prompt = np.random.default_rng(0).integers(vocab_size, size=prompt_tokens).tolist()
+    prompts = np.random.default_rng(0).integers(vocab_size, size=(streams, prompt_tokens))
+    prompts[:, 0] = np.arange(streams) % vocab_size  # So that they share nothing.
     if model.backend != "rtl":  # So that the wall times leave out compiling and paging in.
-        _Rehearsal(model, prompt, 1, guesses).finish()
-    model.session.cached = []
+        _decode(model, _read(model, prompts.tolist())[0], 1, guesses)
     gc.collect()  # Or the traces may set off a full collection while the clock runs.
 
-    answer = _Rehearsal(model, prompt, new_tokens, guesses)
     if decode_only:
         with model.emulated() as emulated:
-            (reader := _Rehearsal(emulated, prompt, 0, 0)).step()
+            readers, prefill = _read(emulated, prompts.tolist())
             model.device_runner.write_state(emulated.device_runner.read_state())
-        answer.start_from(reader)
+            model.scheduler.planner.pool = emulated.scheduler.planner.pool
     else:
-        answer.step()
-    with progress("Measuring", new_tokens) as advance:
-        for _ in range(new_tokens):
-            answer.step()
+        readers, prefill = _read(model, prompts.tolist())
+    return prefill, _decode(model, readers, new_tokens, guesses)
+
+
+def _read(model: Model, prompts: list[list[int]]) -> tuple[list[Stream], Usage]:
+    model.scheduler.forget()
+    readers, usage = [Stream(it, len(it) + 1) for it in prompts], Usage(trace=True)
+    with progress("Reading", len(readers)) as advance:
+        for reader in readers:
+            reader.prefill = usage
+            model.scheduler.finish(model.scheduler.submit(reader))
+            usage.trace = False
             advance(1)
-    return answer.prefill, answer.decode
+    return readers, usage
 
 
-def compare_speculation(model: Model, prompt: str, new_tokens: int) -> dict[str, Any]:
-    """One answer without guesses and with them, guessing wherever it saves the device cycles."""
+def _decode(model: Model, readers: list[Stream], passes: int, guesses: int) -> Usage:
+    streams = [model.scheduler.submit(_Rehearsal(it, passes, guesses)) for it in readers]
+    with progress("Measuring", passes) as advance:
+        for _ in range(passes):
+            model.scheduler.step()
+            advance(1)
+    usage = streams[0].decode
+    del usage.traces[1:]
+    usage.tokens = sum(it.decode.tokens for it in streams)
+    return usage
+
+
+def compare_speculation(
+    model: Model, prompt: str, new_tokens: int, **sampling: Any
+) -> dict[str, Any]:
+    """One answer without guesses and with them, guessing as the board would."""
     prompt_ids = model.encode(prompt)[-max(model.context // 2, 1) :]
     plain, guessed = (
-        Generation(model.session, model.text, prompt_ids, Sampler(), new_tokens, cost).finish()
-        for cost in (None, CheckingCost(model.compiled))
+        model.generate(prompt_ids, new_tokens, speculation=it, **sampling).finish()
+        for it in (False, "device")
     )
     clock_mhz = model.hardware.clocks.core_mhz
     return {

@@ -4,17 +4,23 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from twinmac.compiler.batches import checking_batch, plan_batches
+from twinmac.compiler.batches import plan_batches, stream_batch
 from twinmac.compiler.memory.ddr import STATE, WEIGHTS
 from twinmac.compiler.model import CompiledModel
 from twinmac.models.rows import text_rows
 from twinmac.perf.roofline import phase_figures
 from twinmac.perf.usage import Usage
 from twinmac.runtime import defaults
-from twinmac.runtime.context import check_lengths
-from twinmac.runtime.source import compile_shape
+from twinmac.runtime.context import (
+    check_lengths,
+    check_rows,
+    choose_context,
+    choose_pages,
+    pool_for,
+)
+from twinmac.runtime.source import read_shape
 from twinmac.spec.board import POOLS
-from twinmac.spec.hardware_file import HardwareLike
+from twinmac.spec.hardware_file import HardwareLike, load_hardware
 
 
 def estimate(
@@ -25,16 +31,24 @@ def estimate(
     new_tokens: int = defaults.NEW_TOKENS,
     context: int | None = None,
     guesses: int = 0,
+    streams: int = 1,
 ) -> dict[str, Any]:
     """The figures of `twinmac estimate --json`. It needs a model's config.json and no weights."""
-    compiled = compile_shape(model, hardware, context)
-    check_lengths(prompt_tokens, new_tokens, compiled.context, guesses)
-    prefill, decode = Usage(prompt_tokens), Usage(new_tokens)
+    hardware, shape = load_hardware(hardware), read_shape(model)
+    context = choose_context(shape.graph, context)
+    check_lengths(prompt_tokens, new_tokens, context, guesses)
+    pool = pool_for(streams, prompt_tokens + new_tokens + guesses, context)
+    compiled = CompiledModel(shape, hardware, context, choose_pages(context, streams, pool))
+    check_rows(compiled, streams, guesses)
+    prefill, decode = Usage(streams * prompt_tokens), Usage(streams * new_tokens)
     for batch in plan_batches(text_rows([0] * prompt_tokens, 0, "last"), compiled.max_tokens):
-        prefill.add(*compiled.predict(batch))
+        predicted = compiled.predict(batch)
+        for _ in range(streams):
+            prefill.add(*predicted)
     for position in range(prompt_tokens, prompt_tokens + new_tokens):
-        decode.add(*compiled.predict(checking_batch(position, 1 + guesses)))
-    figures = phase_figures(compiled.graph, compiled.hardware, prefill, decode)
+        batch = stream_batch(streams, position, compiled.ddr.pages, 1 + guesses)
+        decode.add(*compiled.predict(batch))
+    figures = phase_figures(compiled.graph, compiled.hardware, prefill, decode, streams)
     for phase in ("prefill", "decode"):
         for measured in ("seconds", "host_seconds", "tokens_per_s_with_host"):
             del figures[phase][measured]
@@ -52,4 +66,9 @@ def _memory(compiled: CompiledModel) -> dict[str, Any]:
         "total_bytes": total,
         "board_bytes": board,
     }
-    return {"context": compiled.context, "memory": memory, "fits": total <= board}
+    return {
+        "context": compiled.context,
+        "pool": compiled.ddr.slots,
+        "memory": memory,
+        "fits": total <= board,
+    }

@@ -23,11 +23,11 @@ def evaluate(model: Model, text: str, max_tokens: int | None = None) -> dict[str
         require_count("max-tokens", max_tokens, least=2)
     windows = _windows(model, text, max_tokens)
     reference = Model(model.source, "float", context=model.context)
-    sessions = reference.session, model.session
+    schedulers = reference.scheduler, model.scheduler
     scores = []
     with progress("Scoring", sum(len(window) - 1 for window in windows)) as advance:
         for window in windows:
-            rows = (_rows(session.all_logits(window[:-1], "gemm")) for session in sessions)
+            rows = (_rows(it.all_logits(window[:-1], "gemm")) for it in schedulers)
             for position, (target, *logits) in enumerate(zip(window[1:], *rows, strict=True)):
                 scores.append((position // POSITIONS_PER_BAND, *_score(target, *logits)))
                 advance(1)

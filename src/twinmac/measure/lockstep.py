@@ -18,7 +18,8 @@ from twinmac.perf.usage import Usage
 from twinmac.runtime.context import check_lengths
 from twinmac.runtime.model import Model
 from twinmac.runtime.runner import DeviceRunner, Outcome, Runner
-from twinmac.runtime.session import Session
+from twinmac.runtime.scheduler import Scheduler
+from twinmac.runtime.stream import Stream
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import INSTRUCTION_BYTES
 from twinmac.spec.isa import Opcode
@@ -39,14 +40,16 @@ class MismatchError(TwinmacError):
 def run_in_lock_step(model: Model, prompt_ids: list[int], new_tokens: int) -> Usage:
     """Run a prompt and then one pass a token beside the emulator, or raise `MismatchError`."""
     check_lengths(len(prompt_ids), new_tokens, model.context)
-    tokens, usage = list(prompt_ids), Usage()
+    stream = Stream(prompt_ids, len(prompt_ids) + new_tokens + 1)
     with model.emulated() as emulated:
-        tested = model.device_runner
-        session = Session(LockStep(emulated.device_runner, tested), model.context)
-        with progress("Comparing", len(tokens) + new_tokens) as advance:
-            for _ in range(1 + new_tokens):
-                tokens.append(int(session.last_logits(tokens, usage, advance).values().argmax()))
-    return usage
+        scheduler = Scheduler(LockStep(emulated.device_runner, model.device_runner), 1)
+        scheduler.submit(stream)
+        with progress("Comparing", len(prompt_ids) + new_tokens) as advance:
+            while not stream.has_ended():
+                before = stream.prefill.tokens + stream.decode.tokens
+                scheduler.step()
+                advance(stream.prefill.tokens + stream.decode.tokens - before)
+    return stream.prefill + stream.decode
 
 
 class LockStep(Runner):
@@ -54,6 +57,11 @@ class LockStep(Runner):
 
     def __init__(self, expected: DeviceRunner, tested: DeviceRunner) -> None:
         self._runners, self.vocab_size = (expected, tested), tested.vocab_size
+        self.pages = tested.pages
+
+    def copy_page(self, source: int, target: int) -> None:
+        for runner in self._runners:
+            runner.copy_page(source, target)
 
     def max_tokens(self, position: int | None) -> int:
         return self._runners[0].max_tokens(position)

@@ -9,11 +9,11 @@ from twinmac.spec.layout import BLOCK, GROUP
 
 
 def phase_figures(
-    device: DeviceGraph, hardware: Hardware, prefill: Usage, decode: Usage
+    device: DeviceGraph, hardware: Hardware, prefill: Usage, decode: Usage, streams: int = 1
 ) -> dict[str, Any]:
-    """The figures of a prompt and of the plain decode after it.
+    """The figures of each stream's prompt, and of their plain decode after that.
 
-    Prefill must read the weights once, and decode once a token with the KV cache that it sees.
+    Prefill must read the weights once a prompt, and decode once a pass, with the KV caches.
     Only the weights' own MACs count: attention and padding are overhead.
     """
     graph, layer_weights, weight_bytes = device.graph, 0, 0.0
@@ -27,7 +27,7 @@ def phase_figures(
             weight_bytes += count * matrix.format.unit_bytes / (BLOCK * GROUP)
     head_weights = graph.vocab_size * graph.hidden_size
     weight_bytes += head_weights * device.head.format.unit_bytes / (BLOCK * GROUP)
-    lengths = range(prefill.tokens + 1, prefill.tokens + decode.tokens + 1)
+    lengths = range(prefill.tokens // streams + 1, (prefill.tokens + decode.tokens) // streams + 1)
     state_bytes = sum(
         block.least_state_bytes(length) for length in lengths for block in graph.blocks
     )
@@ -35,16 +35,16 @@ def phase_figures(
         "prefill": _figures(
             prefill,
             hardware,
-            macs=prefill.tokens * layer_weights + head_weights,
-            least_bytes=weight_bytes,
+            macs=prefill.tokens * layer_weights + streams * head_weights,
+            least_bytes=streams * weight_bytes,
             macs_per_clock=hardware.gemm.macs_per_clock,
         ),
         "decode": _figures(
             decode,
             hardware,
             macs=decode.tokens * (layer_weights + head_weights),
-            least_bytes=decode.tokens * weight_bytes + state_bytes,
-            macs_per_clock=hardware.gemv.macs_per_clock,
+            least_bytes=len(lengths) * weight_bytes + streams * state_bytes,
+            macs_per_clock=(hardware.gemm if streams > 1 else hardware.gemv).macs_per_clock,
         ),
         "clock_mhz": hardware.clocks.core_mhz,
         "cycles_source": decode.cycles_source,

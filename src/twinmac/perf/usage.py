@@ -1,9 +1,6 @@
 """What a phase of a run took."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,11 +37,10 @@ class Usage:
         if report.spans:
             self.traces.append((program, report))
 
-    @contextmanager
-    def stopwatch(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds += time.perf_counter() - start
+    def __add__(self, other: "Usage") -> "Usage":
+        names = ("tokens", "passes", "seconds", "host_seconds", "cycles", "ddr_bytes", "counters")
+        sums = {name: getattr(self, name) + getattr(other, name) for name in names}
+        return Usage(**sums, cycles_source=self.cycles_source or other.cycles_source)
 
     def figures(self, clock_mhz: float) -> dict[str, Any]:
         """As the commands' JSON has them. `tokens_per_s` is the device's own rate at that clock."""

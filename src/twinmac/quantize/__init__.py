@@ -1,7 +1,7 @@
 """From a float graph to 4-bit weights. `convert` runs the steps; docs/quality.md explains them."""
 
-RECIPE_VERSION = 1
-"""Raised whenever the same checkpoint would give other weights, so that caches convert anew."""
+RECIPE_VERSION = 2
+"""Raised whenever the same checkpoint would give another file, so that caches convert anew."""
 
 CANDIDATES = 32
 """Sub-scales that each group of weights tries."""

@@ -3,8 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import cycle, zip_longest
+from itertools import cycle
 
 import ml_dtypes
 import numpy as np
@@ -48,7 +47,7 @@ def calibration_tokens(
     done = [sequence for sequence in given if len(sequence) == length]
     advance(len(done) / count)
     if len(done) < count:
-        starts = cycle(given[len(done) :] + _openers(text))
+        starts = cycle(given[len(done) :] + openers.for_calibration(text))
         random = np.random.default_rng(SEED)
         kept_values = sum(math.prod(block.state_shape(length)) for block in graph.blocks)
         cache_bytes = 2 * (count - len(done)) * kept_values
@@ -80,15 +79,6 @@ def _cut(text: Text, source: str, count: int, length: int) -> list[list[int]]:
     room = length - len(begin)
     starts = range(0, len(tokens), max(room, len(tokens) // count))
     return [begin + tokens[at : at + room] for at in starts[:count]]
-
-
-def _openers(text: Text) -> list[list[int]]:
-    """Prose, code and chat in turn."""
-    chats = [text.encode(f"Question: {question}\nAnswer:") for question in openers.CHAT]
-    with suppress(TwinmacError):  # A model with no template that works still takes raw prompts.
-        chats = text.encode_questions(openers.CHAT)
-    kinds = (map(text.encode, openers.PROSE), map(text.encode, openers.CODE), chats)
-    return [opener for turn in zip_longest(*kinds) for opener in turn if opener]
 
 
 def _write(

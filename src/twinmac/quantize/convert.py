@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from twinmac.host.outputs import replacing
 from twinmac.host.progress import progress
 from twinmac.models.checkpoint import Checkpoint
-from twinmac.models.converted import Origin, tensor_bytes, write_converted
+from twinmac.models.converted import ConvertedModel, Origin, tensor_bytes, write_converted
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
@@ -24,10 +24,18 @@ from twinmac.spec.layout import BLOCK, round_up
 
 _SURVEY_SEQUENCES = 3
 # Shares of the time, for the progress bar.
-_TEXT_SHARE, _LAYERS_SHARE, _HEAD_SHARE = 0.5, 0.46, 0.04
+_TEXT_SHARE, _LAYERS_SHARE, _HEAD_SHARE, _EXTRAS_SHARE = 0.42, 0.38, 0.03, 0.17
+
+Extras = Callable[[ConvertedModel, Callable[[float], None]], dict[str, bytes]]
+"""More tensors, which it takes the converted model to make. It tells of its progress."""
 
 
-def convert(checkpoint: Checkpoint, output: Path, calibration: str | None = None) -> None:
+def convert(
+    checkpoint: Checkpoint,
+    output: Path,
+    calibration: str | None = None,
+    extras: Extras | None = None,
+) -> None:
     """Quantise `checkpoint` into the file `output`, which appears only when it is whole.
 
     `calibration` is a text like those that the model will see; by default the model writes one.
@@ -45,8 +53,13 @@ def convert(checkpoint: Checkpoint, output: Path, calibration: str | None = None
         device = DeviceGraph(checkpoint.graph, rotated.needs_gains)
         _quantize(work, device, rotated, plan["tokens"], advance)
         with replacing(work.folder / "whole") as whole:
-            text = {"text": checkpoint.text.to_json().encode()}
-            write_converted(whole, device, origin, _pieces(work, rotated), text)
+            others = {"text": checkpoint.text.to_json().encode()}
+            write_converted(whole, device, origin, _pieces(work, rotated), others)
+            if extras:
+                others |= extras(
+                    ConvertedModel(whole), lambda share: advance(share * _EXTRAS_SHARE)
+                )
+                write_converted(whole, device, origin, _pieces(work, rotated), others)
         (work.folder / "whole").replace(output)
 
 

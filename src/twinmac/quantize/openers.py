@@ -1,4 +1,11 @@
-"""How the calibration texts begin. The model writes the rest."""
+"""How the texts of a conversion begin. The model writes the rest."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import zip_longest
+
+from twinmac.errors import TwinmacError
+from twinmac.models.text import Text
 
 PROSE = (
     "The history of the city begins in",
@@ -72,3 +79,46 @@ CHAT = (
     "Explain recursion to a child.",
     "Who was Marie Curie?",
 )
+
+_TASKS = (
+    "Explain {}.",
+    "What should I know about {}?",
+    "Write a short story that involves {}.",
+    "Give me some practical advice on {}.",
+    "What are the advantages and disadvantages of {}?",
+    "Write an email to a friend about {}.",
+    "Why does {} matter?",
+    "How has {} changed over time?",
+    "How can I get started with {}?",
+    "I have a problem with {}. Can you help?",
+    "List the main ideas of {}, with examples.",
+)
+_TOPICS = (
+    "climate change", "machine learning", "running", "home cooking", "public speaking",
+    "the stock market", "ancient Egypt", "sleep", "gardening", "jazz", "databases", "space travel",
+    "democracy", "raising children", "electric cars", "photography", "the immune system",
+    "learning a language", "remote work", "geometry", "the ocean", "chess", "poetry",
+    "computer security", "travel in Europe", "electricity", "friendship", "starting a business",
+    "evolution", "social media", "Python programming", "meditation", "football", "probability",
+    "architecture", "saving money", "dogs",
+)  # fmt: skip
+"""Their number shares no factor with that of the tasks, so every pair comes in turn."""
+
+
+def for_calibration(text: Text) -> list[list[int]]:
+    """Prose, code and chat in turn."""
+    kinds = (map(text.encode, PROSE), map(text.encode, CODE), _questions(text, CHAT))
+    return [opener for turn in zip_longest(*kinds) for opener in turn if opener]
+
+
+def for_choices(text: Text) -> list[list[int]]:
+    """Those, and then many more questions."""
+    pairs = range(len(_TASKS) * len(_TOPICS))
+    more = [_TASKS[it % len(_TASKS)].format(_TOPICS[it % len(_TOPICS)]) for it in pairs]
+    return for_calibration(text) + list(filter(None, _questions(text, more)))
+
+
+def _questions(text: Text, questions: Sequence[str]) -> list[list[int]]:
+    with suppress(TwinmacError):  # A model with no template that works still takes raw prompts.
+        return text.encode_questions(questions)
+    return [text.encode(f"Question: {question}\nAnswer:") for question in questions]

@@ -1,109 +1,181 @@
-"""Guessing the next tokens from the text so far.
+"""Guessing the next tokens, as a tree that one pass checks. A guess never changes a token.
 
-The guess is whatever followed the longest earlier occurrence of the text's ending. The array
-checks it in one batch, so a guess changes how long a token takes and never which token it is.
+Tables note what came after the last few tokens. There are four sources:
 
-How far a match of each length can be trusted is learnt as the text grows, at no cost: every new
-token shows whether the guess would have been right, checked or not.
+- `STORED`: the model's top choices in text that it wrote at conversion.
+- `RECYCLED`: its top choices in this answer, after rejected guesses too.
+- `TEXT`: the prompt and the answer themselves.
+- `DRAFT`: a smaller model's top choices.
+
+What they say of a token are its *clues*. A weighted sum of those, through a softmax, is its chance.
+Under sampling the token's own random number is one more clue. `trees.py` then adds the likeliest
+guess to the tree for as long as that pays for its row.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Set
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from twinmac.compiler.batches import ANYWHERE, checking_batch
-from twinmac.compiler.model import CHECKING_TOKENS, CompiledModel
+from twinmac.compiler.model import CHECKING_TOKENS
+from twinmac.host.native import Kernel
+from twinmac.models.converted.choices import CHOICES, TopChoices
+from twinmac.models.graph import Graph
+from twinmac.runtime.logits import LogitRows
+from twinmac.runtime.prices import PriceList, Tariff
+from twinmac.runtime.sampling import Sampler, new_scratch
 
-EMULATOR_GUESS_COST = 0.6
-"""The most wall time that a guess adds to a pass of the emulator, as a share of a plain pass."""
+STORED, RECYCLED, TEXT, DRAFT = range(4)
+ORDERS = (1, 2, 3, 5, 8, 16)
+"""How many of the last tokens make a context."""
 
-_PRIOR_ODDS = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.9)
-"""That a match of each length goes on for one more token, before anything is known of the text."""
-_PRIOR_WEIGHT = 6
-_LONGEST = len(_PRIOR_ODDS) - 1
-_MEMORY = 64
-"""Matches are told apart by their length up to here."""
-_MARGIN = 1.05
-_COST_POSITIONS = 256
+_LOOK_UPS = {
+    # The weight of the root of a token's share; what it gains where the context came often, where
+    # the answer has been copying, and where its long matches seldom break; and what the context
+    # adds to any token that is not listed.
+    (STORED, 1): (1.75, 0.35, -1.23, -0.34, 0.38),
+    (STORED, 2): (1.97, 0.13, -0.59, 0.9, 0.31),
+    (STORED, 3): (1.64, 0.75, -0.15, 0.29, 0.35),
+    (RECYCLED, 1): (2.93, 0.81, -1.42, 0.13, 0.34),
+    (RECYCLED, 2): (1.44, 1.33, -1.27, -0.7, 0.24),
+    (RECYCLED, 3): (1.01, 0.3, -0.84, -0.41, 0.04),
+    (TEXT, 1): (0.01, 0.66, 1.31, -0.28, -0.15),
+    (TEXT, 2): (0.16, -1.96, 1.69, 1.09, -0.17),
+    (TEXT, 3): (0.33, -0.53, 1.03, 0.26, -0.09),
+    (TEXT, 5): (0.67, -0.01, -0.04, 0.24, -0.53),
+    (TEXT, 8): (0.75, 1.14, 1.12, -0.46, 0.61),
+    (TEXT, 16): (0.74, -0.33, -0.25, 1.15, -0.41),
+    (DRAFT, 16): (8.0, 0.0, 0.0, 0.0, 0.0),
+}
+_OTHER_WEIGHTS = (0.61, 1.07, -0.63, 0.14, 2.46)
+"""Of a token's random number; and for one not listed, of temperature, copying, breaks and 1."""
+LOOK_UPS, WEIGHTS = tuple(_LOOK_UPS), np.array([*_LOOK_UPS.values(), _OTHER_WEIGHTS], np.float32)
+"""`benchmarks/tune_guessing.py` fits them."""
+
+_COPYING_PROMPT = 128
+"""An answer to a prompt of so many tokens or more is first taken to copy from it."""
+BRANCHES = 6
+_NODES, _CANDIDATES = CHECKING_TOKENS[-1] + 1, 2 + CHOICES * len(LOOK_UPS)
+_OWN_ENTRIES = 1 << 15
+_ENTRY = np.dtype(
+    [("key", "u4"), ("count", "f4"), ("tokens", "i4", CHOICES), ("shares", "f4", CHOICES)]
+)
+_TREE = np.dtype(
+    [
+        *(
+            (name, "i8")
+            for name in (
+                "size",
+                "length",
+                "noted",
+                "rows",
+                "sharers",
+                "answer_at",
+                "matches",
+                "breaks",
+            )
+        ),
+        *((name, "f8") for name in ("temperature", "copying", "rate", "undrafted")),
+        ("seed", "u8"),
+        ("hashes", "u8", (_NODES, len(ORDERS))),
+        *((name, "i4", _NODES) for name in ("tokens", "parents", "depths", "next_child")),
+        *((name, "f4", _NODES) for name in ("chances", "is_drafted")),
+        ("child_tokens", "i4", (_NODES, BRANCHES)),
+        ("child_chances", "f4", (_NODES, BRANCHES)),
+        ("found", "i4", _CANDIDATES),
+        ("shares", "f4", _CANDIDATES),
+    ],
+    align=True,
+)
+_fill, _learn, _grow = (Kernel("runtime/trees.py", it, True) for it in ("fill", "learn", "grow"))
 
 
-class CheckingCost:
-    """What a pass that checks guesses takes, as a multiple of a plain pass at that position.
+class Guesses(NamedTuple):
+    """Each follows its parent: 0 is the end of the text, and 1 the first guess."""
 
-    It lies on lines between a few runs of the cycle model, and is at least `floor` a guess.
-    """
+    tokens: list[int]
+    parents: list[int]
 
-    def __init__(self, compiled: CompiledModel, floor: float = 0.0) -> None:
-        self._compiled = compiled
-        self._floor = floor
-        self._costs: dict[int, list[float]] = {}
 
-    def __call__(self, position: int, guesses: int) -> float:
-        position -= position % _COST_POSITIONS
-        if position not in self._costs:
-            most = min(map(self._compiled.max_tokens, (ANYWHERE, position)))
-            sizes = sorted({min(size, most) for size in (1, *CHECKING_TOKENS)})
-            cycles = [
-                self._compiled.predict(checking_batch(position, it))[1].cycles for it in sizes
-            ]
-            costs = np.interp(np.arange(most) + 1, sizes, cycles) / cycles[0]
-            self._costs[position] = np.maximum(costs, 1 + self._floor * np.arange(most)).tolist()
-        costs = self._costs[position]
-        return costs[guesses] if guesses < len(costs) else math.inf
+NO_GUESSES = Guesses([], [])
+
+
+class Knowledge:
+    """What all the guessers of a model share."""
+
+    def __init__(
+        self, choices: TopChoices | None, prices: PriceList, graphs: list[Graph], stop_ids: Set[int]
+    ) -> None:
+        self.prices, self.vocab_size = prices, graphs[0].vocab_size
+        self.stops = np.array(sorted(stop_ids), np.int32)
+        windows = (getattr(block, "window", None) for it in graphs for block in it.blocks)
+        self.most_guesses = min(CHECKING_TOKENS[-1], *filter(None, windows), _NODES) - 1
+        """A branch must be shorter than any sliding window."""
+        self.scratch = new_scratch(self.vocab_size)
+        self.table = np.zeros(2 << (len(choices.text) if choices else 0).bit_length() + 1, _ENTRY)
+        if choices:
+            _fill(np.zeros(1, _TREE), self.table, *choices)
 
 
 class Guesser:
-    def __init__(
-        self, tokens: Sequence[int], context: int, cost: Callable[[int, int], float]
-    ) -> None:
-        self._cost = cost
-        self._tokens = np.zeros(context + 1, np.int32)
-        # `_matches[i]` tokens before position i equal those before the end of the text.
-        self._matches = np.zeros(context + 2, np.int32)
-        self._length = max(len(tokens) - _MEMORY, 0)
-        self._tokens[: self._length] = tokens[: self._length]
-        for token in tokens[self._length :]:
-            self._extend(token)
-        self._right = np.array(_PRIOR_ODDS) * _PRIOR_WEIGHT
-        self._tried = np.full(len(_PRIOR_ODDS), float(_PRIOR_WEIGHT))
+    """For one `text`, which its owner appends to."""
 
-    def append(self, token: int) -> None:
-        source, matched = self._best_match()
-        if matched:
-            self._tried[matched] += 1
-            self._right[matched] += self._tokens[source] == token
-        self._extend(token)
+    def __init__(
+        self,
+        knowledge: Knowledge,
+        text: list[int],
+        end: int,
+        sampler: Sampler,
+        tariff: Tariff,
+    ) -> None:
+        self.tariff, self._most = tariff, knowledge.most_guesses
+        self._prices = partial(tariff, knowledge.prices)
+        self._text, self._copy, self._length = text, np.zeros(end, np.int32), 0
+        self._trees, self._table = np.zeros(2, _TREE), np.zeros(_OWN_ENTRIES, _ENTRY)
+        self._table["key"] = 0  # So that its pages are not first touched between two passes.
+        self._trees["temperature"] = min(sampler.temperature, 2) * (sampler.top_k != 1)
+        self._trees["seed"], self._trees["answer_at"] = sampler.key, len(text)
+        self._trees["copying"] = min(len(text) / _COPYING_PROMPT, 1)
+        self._tokens, self._parents = self._trees["tokens"][0], self._trees["parents"][0]
+        self._settings = self._trees[1:].view(np.int64)
+        own: tuple[NDArray[Any], ...] = self._trees, self._table
+        self._learn = _learn.with_arguments(*own, knowledge.scratch, knowledge.vocab_size)
+        self._grow = _grow.with_arguments(
+            *own, knowledge.table, knowledge.stops, WEIGHTS, self._copy
+        )
+        self._last = 0, 1, 1
+        self._learn(np.zeros((0, 0), np.int16), 0, RECYCLED)  # Loads it: there is no tree yet.
+        self.guess(*self._last)
 
     def prepare(self, position: int) -> None:
-        """Have the costs ready, which may take compiling, for guesses after a token there."""
-        self._cost(position, 1)
+        """Have the prices ready for the pass after one that ends there."""
+        self._prices(position + CHECKING_TOKENS[-1])
 
-    def guess(self, limit: int) -> list[int]:
-        """At most `limit` tokens: as many as promise the best rate, and none unless that pays."""
-        source, matched = self._best_match()
-        if not matched:
-            return []
-        odds = (self._right / self._tried).tolist()
-        best_count, best_rate = 0, _MARGIN
-        chance = expected_tokens = 1.0
-        for count in range(1, min(limit, CHECKING_TOKENS[-1] - 1) + 1):
-            chance *= odds[min(matched + count - 1, _LONGEST)]
-            expected_tokens += chance
-            rate = expected_tokens / self._cost(self._length - 1, count)
-            if rate > best_rate:
-                best_count, best_rate = count, rate
-        # A match close to the end is a loop: the guess goes round it.
-        return np.resize(self._tokens[source : self._length], best_count).tolist()
+    def learn(self, logits: LogitRows, row: int, length: int, source: int = RECYCLED) -> None:
+        """From a pass over the last tree, if that was grown at `length`. Its root is at `row`."""
+        if length == self._length:
+            self._learn(logits.bits, row, source)
 
-    def _extend(self, token: int) -> None:
-        length = self._length
-        same = self._tokens[:length] == token
-        self._matches[1 : length + 1] = same * np.minimum(self._matches[:length] + 1, _MEMORY)
-        self._tokens[length] = token
-        self._length += 1
+    def guess(self, limit: int, rows: int, sharers: int) -> Guesses:
+        """At most `limit`, for a pass of `rows` to which `sharers` each add as many."""
+        length, self._last = len(self._text), (limit, rows, sharers)
+        self._copy[self._length : length], self._length = self._text[self._length :], length
+        prices, settings = self._prices(length), self._settings
+        rows = min(rows, len(prices) - 1)
+        settings[1], settings[3], settings[4] = length, rows, sharers
+        size = self._grow(prices, min(limit, self._most, (len(prices) - 1 - rows) // sharers))
+        if size == 1:
+            return NO_GUESSES
+        return Guesses(self._tokens[1:size].tolist(), self._parents[1:size].tolist())
 
-    def _best_match(self) -> tuple[int, int]:
-        """What follows the latest of the longest matches, and its length up to `_LONGEST`."""
-        source = self._length - 1 - int(self._matches[: self._length][::-1].argmax())
-        return source, min(int(self._matches[source]), _LONGEST)
+    def guess_again(self) -> Guesses:
+        return self.guess(*self._last)
+
+    def worth_of_drafting(self) -> float:
+        """The clocks saved if each node that a draft model has not seen gave one more token."""
+        if not min(self._last[0], self._most):
+            return 0
+        tree = self._trees[0]
+        return float(tree["undrafted"] / tree["rate"])

@@ -1,11 +1,11 @@
 """A model on a backend: what `twinmac.load` returns."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from threading import RLock
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,22 +19,29 @@ from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
 from twinmac.models.text.messages import Messages, is_message, require_short
 from twinmac.runtime import defaults
-from twinmac.runtime.context import choose_context
+from twinmac.runtime.context import choose_context, choose_pages
+from twinmac.runtime.drafting import Drafter
 from twinmac.runtime.generation import Generation
-from twinmac.runtime.guessing import EMULATOR_GUESS_COST, CheckingCost
+from twinmac.runtime.guessing import Guesser, Knowledge
+from twinmac.runtime.prices import PriceList
 from twinmac.runtime.runner import DeviceRunner, FloatRunner
 from twinmac.runtime.sampling import Sampler
-from twinmac.runtime.session import Session
+from twinmac.runtime.scheduler import Scheduler
 from twinmac.runtime.source import ModelSource
+from twinmac.runtime.stream import Stream
 from twinmac.spec.config import Hardware
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
+from twinmac.spec.isa import SEGMENTS
+from twinmac.spec.layout import PAGE_SLOTS
 
 Prompt = str | Messages | Sequence[int]
 Tools = Sequence[Mapping[str, Any]]
 
+_DRAFT_SEGMENTS = range(SEGMENTS - 4, SEGMENTS)
+
 
 class Model:
-    """One KV cache on one device, at which threads take turns. It loads at its first use."""
+    """One device and its KV pool, which all answers share. It loads at its first use."""
 
     def __init__(
         self,
@@ -42,14 +49,21 @@ class Model:
         backend: str = "emulator",
         hardware: HardwareLike = "kv260",
         context: int | None = None,
+        *,
+        streams: int | None = None,
+        pool: int | None = None,
+        draft: ModelSource | str | Path | None = None,
     ) -> None:
         require_backend(backend, (*DEVICES, "float"))
         self.backend = backend
         self.hardware: Hardware = load_hardware(hardware)
         self.source = model if isinstance(model, ModelSource) else ModelSource(model)
         self.context = choose_context(self.source.graph, context)
+        self.pages = choose_pages(self.context, streams, pool)
+        self.streams = streams or defaults.STREAMS
+        self.draft = None if draft is None else self._checked_draft(draft)
         self._resources = ExitStack()
-        self._turn = RLock()
+        self._opening = RLock()
 
     @property
     def text(self) -> Text:
@@ -66,7 +80,7 @@ class Model:
         seed: int = 0,
         system: str | None = None,
         raw: bool = False,
-        speculation: bool = True,
+        speculation: bool | Literal["device"] = True,
         tools: Tools | None = None,
         template_vars: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = None,
@@ -74,7 +88,8 @@ class Model:
         """Answer a text, a list of chat messages or a list of token ids."""
         sampler = Sampler(temperature, top_p, seed, top_k)
         require_count("max-tokens", max_tokens)
-        require_type("speculation", speculation, int | bool, "True or False")
+        if not (isinstance(speculation, str) and speculation == "device"):
+            require_type("speculation", speculation, int | bool, 'True, False or "device"')
         prompt_ids = self.encode(
             prompt,
             system,
@@ -88,9 +103,12 @@ class Model:
                 f"the prompt has {len(prompt_ids):,} tokens, and the context of {self.context:,} "
                 "must hold it and the answer: shorten the prompt or raise the context"
             )
-        with self._turn:
-            cost = self._checking_cost if speculation and self.backend != "float" else None
-            return Generation(self.session, self.text, prompt_ids, sampler, max_tokens, cost)
+        end = min(len(prompt_ids) + max_tokens, self.context)
+        with self._opening:
+            scheduler = self.scheduler
+            new_guesser = self.guessers(speculation)
+        stream = Stream(prompt_ids, end, sampler, self.text.stop_ids, new_guesser)
+        return Generation(scheduler, stream, self.text, max_tokens)
 
     def logits(self, token_ids: ArrayLike, engine: Engine = "gemm") -> Floats:
         """The logits after each token, `[len(token_ids), vocab]`, from an empty cache."""
@@ -100,8 +118,8 @@ class Model:
             raise TwinmacError(f"{len(tokens):,} tokens exceed the context of {self.context:,}")
         logits = np.empty((len(tokens), self.source.graph.vocab_size), np.float32)
         done = 0
-        with self._turn:
-            for rows in self.session.all_logits(tokens, engine):
+        with closing(self.scheduler.all_logits(tokens, engine)) as batches:
+            for rows in batches:
                 logits[done : done + len(rows)] = rows
                 done += len(rows)
         return logits
@@ -145,11 +163,21 @@ class Model:
 
     def emulated(self) -> "Model":
         """The same model, on an emulator of its own."""
-        return Model(self.source, "emulator", self.hardware, self.context)
+        return Model(
+            self.source,
+            "emulator",
+            self.hardware,
+            self.context,
+            streams=self.streams,
+            pool=self.pages * PAGE_SLOTS,
+        )
 
     @cached_property
     def compiled(self) -> CompiledModel:
-        return CompiledModel(self.source.converted.graph, self.hardware, self.context)
+        segments = range(_DRAFT_SEGMENTS.start if self.draft else SEGMENTS)
+        return CompiledModel(
+            self.source.converted.graph, self.hardware, self.context, self.pages, segments
+        )
 
     @cached_property
     def device_runner(self) -> DeviceRunner:
@@ -161,29 +189,42 @@ class Model:
             self._resources = resources.pop_all()
         return runner
 
+    @property
+    def scheduler(self) -> Scheduler:
+        with self._opening:
+            return self._scheduler
+
     @cached_property
-    def session(self) -> Session:
-        if self.backend != "float":
-            return Session(self.device_runner, self.context, self._turn)
-        weights = self.source.checkpoint.weights
-        return Session(
-            FloatRunner(FloatModel(self.source.graph, weights), self.context),
-            self.context,
-            self._turn,
-        )
+    def _scheduler(self) -> Scheduler:
+        if self.backend == "float":
+            model = FloatModel(self.source.graph, self.source.checkpoint.weights)
+            return Scheduler(FloatRunner(model, self.pages), self.streams)
+        runner, drafter = self.device_runner, None
+        if self.draft:
+            small, sizes = self.draft.converted, (self.context, self.pages, _DRAFT_SEGMENTS)
+            compiled = CompiledModel(small.graph, self.hardware, *sizes)
+            drafter = Drafter(DeviceRunner(small, compiled, runner.device))
+        return Scheduler(runner, self.streams, drafter)
+
+    def guessers(self, speculation: bool | Literal["device"]) -> Callable[[Stream], Guesser] | None:
+        """What makes one for a stream. With `device`, it pays the board's prices on any backend."""
+        if not speculation or self.backend == "float":
+            return None
+        pays_wall_time = self.backend == "emulator" and speculation != "device"
+        tariff = PriceList.on_emulator if pays_wall_time else PriceList.on_board
+        return lambda it: Guesser(self._knowledge, it.text, it.end, it.sampler, tariff)
 
     def open(self) -> "Model":
         """Convert and load now, rather than at the first use."""
-        with self._turn:
-            _ = self.session
+        _ = self.scheduler
         return self
 
     def close(self) -> None:
         """Let go of the device. A later call loads the model again."""
-        with self._turn:
-            if "session" in vars(self):
-                self.session.closed, self.session.under_way = True, None
-            for name in ("session", "device_runner"):
+        with self._opening:
+            if "_scheduler" in vars(self):
+                self._scheduler.close()
+            for name in ("_scheduler", "device_runner"):
                 vars(self).pop(name, None)
             self._resources.close()
 
@@ -194,9 +235,27 @@ class Model:
         self.close()
 
     @cached_property
-    def _checking_cost(self) -> CheckingCost:
-        floor = EMULATOR_GUESS_COST if self.backend == "emulator" else 0.0
-        return CheckingCost(self.device_runner.compiled, floor)
+    def _knowledge(self) -> Knowledge:
+        graphs = [it.graph for it in (self.source, self.draft) if it]
+        return Knowledge(
+            self.source.converted.choices, self.device_runner.prices, graphs, self.text.stop_ids
+        )
+
+    def _checked_draft(self, model: ModelSource | str | Path) -> ModelSource:
+        if self.backend == "float":
+            raise TwinmacError("the float backend does not guess: leave the draft model out")
+        draft = model if isinstance(model, ModelSource) else ModelSource(model)
+        sizes = {it.graph.vocab_size for it in (self.source, draft)}
+        if len(sizes) > 1 or draft.text.vocabulary() != self.text.vocabulary():
+            raise TwinmacError(
+                f"{draft.name} cannot draft for {self.source.name}: their vocabularies differ"
+            )
+        if draft.graph.max_positions < self.context:
+            raise TwinmacError(
+                f"{draft.name} drafts for a context of at most {draft.graph.max_positions:,}: "
+                "lower the context"
+            )
+        return draft
 
     def _checked_ids(self, token_ids: object) -> list[int]:
         vocab_size = self.source.graph.vocab_size
@@ -216,13 +275,20 @@ def load(
     backend: str = "emulator",
     hardware: HardwareLike = "kv260",
     context: int | None = None,
+    *,
+    streams: int | None = None,
+    pool: int | None = None,
+    draft: str | Path | None = None,
 ) -> Model:
     """Load a Hugging Face id, a checkpoint folder or a converted file.
 
     `backend` is `emulator`, `rtl`, `board` or `float`, and `hardware` a preset, a TOML file or a
     `Hardware`. `context` is 4,096 tokens by default, or the model's limit if that is less.
+
+    Up to `streams` answers share each pass, and a KV `pool` of so many tokens. `draft` is a smaller
+    model with the same tokenizer, which guesses.
     """
-    return Model(model, backend, hardware, context).open()
+    return Model(model, backend, hardware, context, streams=streams, pool=pool, draft=draft).open()
 
 
 def _listed(name: str, items: Any, wanted: str) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.compiler.batches import Batch
+from twinmac.compiler.batches import ANYWHERE, Batch
 from twinmac.compiler.memory.ddr import STATE
 from twinmac.compiler.model import CompiledModel
 from twinmac.devices.device import Device, Launch
@@ -18,11 +18,15 @@ from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
 from twinmac.models.rows import Row
 from twinmac.perf.usage import Usage
-from twinmac.runtime.logits import LogitRows
+from twinmac.runtime.logits import LogitRows, lay_out
+from twinmac.runtime.pool import Copy
+from twinmac.runtime.prices import PriceList
+from twinmac.spec.layout import PAGE_SLOTS
 from twinmac.spec.numbers import from_bf16
 from twinmac.spec.program import Program, Report
 
 _FLOAT_BATCH_TOKENS = 256
+_NO_LOGITS = np.zeros((0, 0), np.int16)
 
 
 class Outcome(NamedTuple):
@@ -44,12 +48,27 @@ class Runner(ABC):
     """
 
     vocab_size: int
+    pages: int
+    """Of its pool."""
     logit_bits: type = np.int16
     """The integers that hold its logits' bits."""
 
     @abstractmethod
     def max_tokens(self, position: int | None) -> int:
         """The most rows of a plain text from `position` on, or else of any rows."""
+
+    def prompt_rows(self, position: int) -> int:
+        """The most rows of prompts, up to that position, in a pass that others are waiting for."""
+        return self.max_tokens(ANYWHERE)
+
+    def copy_pages(self, copies: list[Copy]) -> list[Outcome]:
+        """Make some copies, and clear their list. Returns any runs that this took."""
+        runs = [self.copy_page(*it) for it in copies]
+        copies.clear()
+        return list(filter(None, runs))
+
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> Outcome | None: ...
 
     def prepare(self, batch: Batch, trace: bool = False) -> Any:
         """A plan, which does not depend on the rows' tokens."""
@@ -68,13 +87,19 @@ class Runner(ABC):
         return self.finish()
 
 
+class _Plan(NamedTuple):
+    launch: Launch
+    logit_rows: list[int]
+
+
 class DeviceRunner(Runner):
     """The host's share: write the embedding rows, ring the doorbell, read some logits."""
 
     def __init__(self, model: ConvertedModel, compiled: CompiledModel, device: Device) -> None:
         self.compiled, self.device = compiled, device
         self._model, self._ddr = model, compiled.ddr
-        self.vocab_size = compiled.graph.head.outputs
+        self.vocab_size, self.pages = compiled.graph.head.outputs, compiled.ddr.pages
+        self.prices = PriceList(compiled)
         self._states = [
             it
             for segment in self._ddr.segments
@@ -96,19 +121,29 @@ class DeviceRunner(Runner):
     def max_tokens(self, position: int | None) -> int:
         return self.compiled.max_tokens(position)
 
-    def prepare(self, batch: Batch, trace: bool = False) -> tuple[Launch, LogitRows]:
-        launch = self.device.prepare(*self.compiled.prepare(batch), trace)
-        rows = batch.logit_rows
-        return launch, LogitRows(partial(self._logit_row, rows), partial(self._logit_values, batch))
+    def prompt_rows(self, position: int) -> int:
+        return self.prices.prompt_rows(position)
 
-    def start(self, plan: tuple[Launch, LogitRows], tokens: Sequence[int]) -> None:
+    def copy_page(self, source: int, target: int) -> Outcome:
+        program, arguments = self.compiled.page_copy(source, target)
+        report = self.device.run(program, arguments)
+        return Outcome(LogitRows(_NO_LOGITS, NotImplemented), (program, report))
+
+    def prepare(self, batch: Batch, trace: bool = False) -> _Plan:
+        launch = self.device.prepare(*self.compiled.prepare(batch), trace)
+        return _Plan(launch, batch.logit_rows)
+
+    def start(self, plan: _Plan, tokens: Sequence[int]) -> None:
         self._plan = plan
         self.write_input(tokens)
-        self.device.start(plan[0])
+        self.device.start(plan.launch)
 
     def finish(self) -> Outcome:
-        launch, logits = self._plan
-        return Outcome(logits, (launch.program, self.device.wait()))
+        launch, rows = self._plan
+        report, bits = self.device.wait(), self._logit_bits(rows)
+        return Outcome(
+            LogitRows(bits, partial(self._logit_values, bits, rows)), (launch.program, report)
+        )
 
     def write_input(self, tokens: Sequence[int]) -> None:
         row_bytes, embedding = self._ddr.input_row_bytes, self._model.embedding
@@ -116,18 +151,16 @@ class DeviceRunner(Runner):
         self.device.write(*self._ddr.symbols["input"], np.frombuffer(rows, np.uint8))
 
     def read_logits(self, batch: Batch) -> NDArray[np.uint8]:
-        rows, row_bytes = batch.logit_rows, self._ddr.logits_row_bytes
-        size_bytes = (max(rows, default=-1) + 1) * row_bytes
-        memory = self.device.view(*self._ddr.symbols["logits"], size_bytes)
-        return memory.reshape(-1, row_bytes)[rows].ravel()
+        return self._logit_bits(batch.logit_rows)[batch.logit_rows].view(np.uint8).ravel()
 
-    def _logit_row(self, rows: list[int], index: int) -> NDArray[np.int16]:
-        (segment, offset), row_bytes = self._ddr.symbols["logits"], self._ddr.logits_row_bytes
-        return self.device.view(segment, offset + rows[index] * row_bytes, row_bytes).view(np.int16)
+    def _logit_bits(self, rows: list[int]) -> NDArray[np.int16]:
+        """Up to the last of some rows."""
+        count, row_bytes = rows[-1] + 1 if rows else 0, self._ddr.logits_row_bytes
+        memory = self.device.view(*self._ddr.symbols["logits"], count * row_bytes)
+        return np.ndarray((count, row_bytes // 2), np.int16, memory)
 
-    def _logit_values(self, batch: Batch) -> Floats:
-        rows = self.read_logits(batch).view(np.uint16).reshape(-1, self._ddr.logits_row_bytes // 2)
-        return from_bf16(rows[:, : self.vocab_size])
+    def _logit_values(self, bits: NDArray[np.int16], rows: list[int]) -> Floats:
+        return from_bf16(bits[rows, : self.vocab_size].view(np.uint16))
 
     def read_state(self) -> dict[str, NDArray[np.uint8]]:
         """All that the blocks keep of earlier tokens, by symbol."""
@@ -143,9 +176,14 @@ class DeviceRunner(Runner):
 class FloatRunner(Runner):
     logit_bits = np.int32
 
-    def __init__(self, model: FloatModel, slots: int) -> None:
-        self._model, self.vocab_size = model, model.graph.vocab_size
-        self._pool = model.new_cache(1, slots)
+    def __init__(self, model: FloatModel, pages: int) -> None:
+        self._model, self.vocab_size, self.pages = model, model.graph.vocab_size, pages
+        self._pool = model.new_cache(1, pages * PAGE_SLOTS)
+
+    def copy_page(self, source: int, target: int) -> None:
+        old, new = (slice(it * PAGE_SLOTS, (it + 1) * PAGE_SLOTS) for it in (source, target))
+        for state in (it for layer in self._pool.states for it in layer if it.size):
+            state[..., new, :] = state[..., old, :]
 
     def max_tokens(self, position: int | None) -> int:
         return _FLOAT_BATCH_TOKENS
@@ -156,7 +194,8 @@ class FloatRunner(Runner):
             self._model.forward([tokens[it.start : it.stop]], self._pool, batch.rows[it.start])[0]
             for it in batch.stretches(Row.follows, len(tokens))
         ]
-        logits = np.empty((0, self.vocab_size), np.float32)
-        if wanted := batch.wanted:
-            logits = self._model.logits(np.concatenate(hidden)[wanted])
-        return Outcome(LogitRows.of(logits))
+        logits, rows = np.empty((0, self.vocab_size), np.float32), batch.logit_rows
+        if rows:
+            kept = np.concatenate(hidden)[batch.first_logit_row :][: rows[-1] + 1]
+            logits = self._model.logits(kept)
+        return Outcome(LogitRows(lay_out(logits), lambda: logits[rows]))

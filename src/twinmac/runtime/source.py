@@ -90,8 +90,9 @@ class ModelSource:
             shutil.copyfile(self._cached_file, output)
         else:
             from twinmac.quantize.convert import convert  # It needs SciPy, which is slow to import.
+            from twinmac.runtime.writing import write_choices
 
-            convert(self._opened, output, calibration)
+            convert(self._opened, output, calibration, write_choices)
 
     def checkpoint_holds(self, path: Path) -> bool:
         return isinstance(self._opened, Checkpoint) and is_part_of(self._opened.folder, path)
@@ -121,10 +122,15 @@ def convert(
         source.convert(scratch, calibration)
 
 
+def read_shape(model: str | Path) -> DeviceGraph:
+    """From a converted file, or from config.json alone."""
+    converted = _open_converted(model)
+    return converted.graph if converted else DeviceGraph(read_graph(model))
+
+
 def compile_shape(model: str | Path, hardware: HardwareLike, context: int | None) -> CompiledModel:
-    """Programs without weights, from a converted file or from config.json alone."""
-    hardware, converted = load_hardware(hardware), _open_converted(model)
-    shape = converted.graph if converted else DeviceGraph(read_graph(model))
+    """Programs without weights."""
+    hardware, shape = load_hardware(hardware), read_shape(model)
     return CompiledModel(shape, hardware, choose_context(shape.graph, context))
 
 

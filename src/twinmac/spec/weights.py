@@ -121,7 +121,7 @@ class _TwoPlanes(WeightFormat):
         return _scaled(high, sub_scales) + _scaled(low, sub_scales >> self.bits - 4)
 
 
-def _join(first: Bytes, nibbles: Bytes) -> Bytes:
+def _join(first: Bytes, nibbles: NDArray[np.integer]) -> Bytes:
     pairs = nibbles[..., 0::2] & 15 | nibbles[..., 1::2] << 4
     return np.concatenate([first, pairs.reshape(*pairs.shape[:2], -1)], -1, dtype=np.uint8)
 

@@ -17,7 +17,16 @@ from twinmac.compiler.memory.l2 import Allocator, L2Rows, block_words
 from twinmac.compiler.memory.plan import Shape
 from twinmac.models.blocks.attention import Attention
 from twinmac.spec.isa import MAX_BODY, OPEN_BLOCKS, MatmulFlags, Opcode, StoreFlags, VectorFlags
-from twinmac.spec.layout import BLOCK, GROUP, LANES, LINE_BYTES, PAGE_SLOTS, WORD_BYTES, round_up
+from twinmac.spec.layout import (
+    BLOCK,
+    GROUP,
+    LANES,
+    LINE_BYTES,
+    PAGE_SLOTS,
+    WORD_BYTES,
+    ceil_div,
+    round_up,
+)
 from twinmac.spec.numbers import KV_LIMIT
 from twinmac.spec.weights import KEYS, VALUES
 
@@ -110,7 +119,7 @@ class AttentionLowering(BlockLowering):
             if l2.free_words >= 0:
                 break
         self.window = block.window if block.window and block.window < shape.slots else 0
-        self.settles = not self.window and self.round_tokens <= (OPEN_BLOCKS - 1) * BLOCK + 1
+        self.settles = not self.window and (self.round_tokens or 1) <= (OPEN_BLOCKS - 1) * BLOCK + 1
         """Every row sees all but the last blocks, so the matmul can find its maximum there."""
 
     def _choices(self, most_rows: int) -> list[tuple[int, int, int]]:
@@ -127,8 +136,9 @@ class AttentionLowering(BlockLowering):
         return [*product(sizes[:1], longest, [2]), *product(sizes, [1], (2, 1))]
 
     @staticmethod
-    def state_bytes(block: Attention, slots: int) -> int:
-        return CacheLayout(block, slots).scales(2 * block.kv_heads)
+    def state_planes(block: Attention) -> list[int]:
+        blocks = block.kv_heads * ceil_div(block.head_size, BLOCK)
+        return [GROUP] * 2 * blocks + [BLOCK] * blocks + [2] * 2 * block.kv_heads
 
     @staticmethod
     def shared_tables(block: Attention) -> list[SharedTable]:

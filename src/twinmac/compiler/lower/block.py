@@ -47,9 +47,9 @@ class BlockLowering(ABC):
     def __init__(self, block: Any, hidden_size: int, l2: Allocator, shape: "Shape") -> None: ...
 
     @staticmethod
-    def state_bytes(block: Any, slots: int) -> int:
-        """For a pool of so many slots: a multiple of 64."""
-        return 0
+    def state_planes(block: Any) -> list[int]:
+        """Its part of the pool is planes, one after another, each with so many bytes a slot."""
+        return []
 
     @staticmethod
     def shared_tables(block: Any) -> list[SharedTable]:

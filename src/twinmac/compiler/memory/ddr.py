@@ -45,7 +45,14 @@ class DdrMap:
     - `tables.I` and `layers.N.KIND.table`: a BF16 row for each position.
     """
 
-    def __init__(self, graph: DeviceGraph, context: int, pages: int, batch_tokens: int) -> None:
+    def __init__(
+        self,
+        graph: DeviceGraph,
+        context: int,
+        pages: int,
+        batch_tokens: int,
+        numbers: range = range(SEGMENTS),
+    ) -> None:
         self.graph, self.context, self.batch_tokens = graph, context, batch_tokens
         self.pages, self.slots = pages, pages * PAGE_SLOTS
         self.input_row_bytes = 2 * round_up(graph.graph.hidden_size, BLOCK)
@@ -56,10 +63,14 @@ class DdrMap:
             for index, layer in enumerate(graph.graph.layers)
             for block in layer
         }
+        self.planes = {
+            f"{name}.state": lowering_of(block).state_planes(block)
+            for name, block in self._blocks.items()
+        }
         exchange = {"input": self.input_row_bytes, "logits": self.logits_row_bytes}
         states, tables = {}, {symbol: table.length for table, symbol in self.tables.items()}
         for name, block in self._blocks.items():
-            states[f"{name}.state"] = lowering_of(block).state_bytes(block, self.slots)
+            states[f"{name}.state"] = sum(self.planes[f"{name}.state"]) * self.slots
             tables[f"{name}.table"] = lowering_of(block).table_length(block)
         self.segments = _cut(
             {
@@ -67,7 +78,8 @@ class DdrMap:
                 STATE: [{name: size} for name, size in states.items() if size],
                 EXCHANGE: [{name: batch_tokens * size for name, size in exchange.items()}],
                 TABLES: [{name: 2 * context * length} for name, length in tables.items() if length],
-            }
+            },
+            numbers,
         )
         self.symbols: dict[str, Address] = {}
         for segment in self.segments:
@@ -126,7 +138,7 @@ def _image_pieces(graph: DeviceGraph) -> list[Piece]:
     return list(pieces.values())
 
 
-def _cut(pieces: dict[str, list[Piece]]) -> list[Segment]:
+def _cut(pieces: dict[str, list[Piece]], numbers: range) -> list[Segment]:
     """Into the shortest segments of which there are enough."""
     limit_bytes = SEGMENT_BYTES
     while limit_bytes <= LONGEST_SEGMENT_BYTES:
@@ -135,17 +147,17 @@ def _cut(pieces: dict[str, list[Piece]]) -> list[Segment]:
             room_bytes = -1
             for piece in own:
                 if sum(piece.values()) > room_bytes:
-                    segments.append(Segment(len(segments), name, {}))
+                    segments.append(Segment(numbers.start + len(segments), name, {}))
                     room_bytes = limit_bytes
                 segments[-1].symbols.update(piece)
                 room_bytes -= sum(piece.values())
         longest_bytes = max(segment.size_bytes for segment in segments)
-        if len(segments) <= SEGMENTS and longest_bytes <= LONGEST_SEGMENT_BYTES:
+        if len(segments) <= len(numbers) and longest_bytes <= LONGEST_SEGMENT_BYTES:
             return segments
         limit_bytes *= 2
     weights, state = (sum(sum(it.values()) for it in pieces[name]) for name in (WEIGHTS, STATE))
     raise TwinmacError(
         f"the model needs {weights / 2**30:.1f} GiB for weights and {state / 2**30:.1f} GiB for "
-        f"its KV cache, more than {SEGMENTS} segments of {LONGEST_SEGMENT_BYTES >> 30} GiB hold: "
-        "use a smaller model or context"
+        f"its KV cache, more than {len(numbers)} segments of {LONGEST_SEGMENT_BYTES >> 30} GiB "
+        "hold: use a smaller model or context"
     )

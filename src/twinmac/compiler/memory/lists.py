@@ -14,6 +14,8 @@ from twinmac.models.rows import Row
 from twinmac.spec.instruction import ARGUMENTS, PLAIN_ARGUMENTS
 from twinmac.spec.layout import PAGE_SLOTS, round_up
 
+TABLE_ENTRIES = ARGUMENTS * 5 // 8
+"""Page tables of so many entries in all leave room for the rest of any batch."""
 _TABLE_ROOM = 8
 """A page table takes a multiple of this, so that the next seldom has to move and be rewritten."""
 
@@ -30,17 +32,17 @@ class Lists(NamedTuple):
     def of(rows: int) -> "Lists":
         return Lists(*range(PLAIN_ARGUMENTS, PLAIN_ARGUMENTS + 4 * rows, rows))
 
-    def arguments(self, routine: Routine, batch: Batch) -> list[int]:
-        """Registers 1, 2, …"""
+    def arguments(self, routine: Routine, batch: Batch, places: list[int]) -> list[int]:
+        """Registers 1, 2, … `places` are those of the rows' slots."""
         rows, wanted = batch.rows, batch.wanted
         loops = bool(routine.rounds.terms)
         most = routine.rounds.runs.tokens[-1] if loops else len(rows)
         stretches = batch.stretches(Row.adjoins, most)
         end = self.descriptors + len(stretches) * len(routine.rounds.terms)
         registers = [0] * end
-        registers[self.positions : self.positions + len(rows)] = [it.position for it in rows]
-        registers[self.places : self.places + len(rows)] = [it.place(it.slot) for it in rows]
-        registers[self.hidden : self.hidden + len(rows)] = [it.hidden for it in rows]
+        _, positions, _, hidden, _, _ = zip(*rows, strict=True)
+        for first, entries in zip(self, (positions, places, hidden), strict=False):
+            registers[first : first + len(rows)] = entries
 
         tables: dict[int, int] = {}
         for last in sorted((rows[it[-1]] for it in stretches), key=lambda row: -row.slot):
@@ -48,13 +50,13 @@ class Lists(NamedTuple):
         starts: dict[int, int] = {}
         descriptors: list[int] = []
         for stretch in stretches:
-            first = rows[stretch.start]
-            if (key := id(first.pages)) not in starts:
+            row = rows[stretch.start]
+            if (key := id(row.pages)) not in starts:
                 starts[key], count = len(registers), tables[key]
-                registers += first.pages[:count]
+                registers += row.pages[:count]
                 registers += [0] * (round_up(count, _TABLE_ROOM) - count)
             if loops:
-                run = Run(len(stretch), first.slot, starts[key], stretch.start)
+                run = Run(len(stretch), row.slot, starts[key], stretch.start)
                 descriptors += routine.rounds.values(run)
         registers[self.descriptors : end] = descriptors
         if len(registers) > ARGUMENTS:

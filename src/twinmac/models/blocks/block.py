@@ -117,7 +117,7 @@ class Block(ABC):
         return {}
 
     def state_shape(self, slots: int) -> tuple[int, ...]:
-        """Of what it keeps of a sequence's earlier tokens."""
+        """Of what it keeps of a sequence's earlier tokens. The slots are the last axis but one."""
         return (0,)
 
     def least_state_bytes(self, visible: int) -> int:

@@ -20,6 +20,7 @@ from twinmac.host.outputs import has_signature
 from twinmac.models.checkpoint import Checkpoint
 from twinmac.models.converted import version_1
 from twinmac.models.converted.checked_file import CheckedFile
+from twinmac.models.converted.choices import TopChoices
 from twinmac.models.converted.stored_graph import load_graph, store_graph
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.text import TextSpec, with_turn_ends
@@ -81,7 +82,7 @@ class ConvertedModel:
             2 * self.graph.graph.hidden_size,
         )
         self.embedding = lru_cache(_KEPT_EMBEDDINGS)(
-            lambda token: file.read(start + token * row_bytes, row_bytes).tobytes()
+            lambda token: file.read_bytes(start + token * row_bytes, row_bytes)
         )
         """A token's BF16 row."""
 
@@ -114,6 +115,12 @@ class ConvertedModel:
     def text(self) -> TextSpec:
         spec = TextSpec.from_json(self.read("text").tobytes().decode())
         return with_turn_ends(spec) if self._version_1_graph else spec
+
+    @property
+    def choices(self) -> TopChoices | None:
+        if "choices" not in self.spans:
+            return None
+        return TopChoices.from_bytes(self.read("choices"), self.graph.graph.vocab_size)
 
     def was_made_from(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.graph != self.graph.graph:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.models.checkpoint.files import changed
-from twinmac.spec.layout import ceil_div, zero_lines
+from twinmac.spec.layout import ceil_div, round_up, zero_lines
 
 _PAGE_BYTES = 4096
 _CHUNK_BYTES = 64 * _PAGE_BYTES
@@ -35,12 +35,22 @@ class CheckedFile:
             self.size_bytes += len(chunk)
 
     def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
-        first, end = offset // _PAGE_BYTES, ceil_div(offset + size_bytes, _PAGE_BYTES)
-        start, crc = first * _PAGE_BYTES, self._crcs[first]
-        pages = zero_lines(min(end * _PAGE_BYTES, self.size_bytes) - start)
+        start, end = self._pages(offset, size_bytes)
+        pages = zero_lines(end - start)
         for at in range(0, len(pages), _CHUNK_BYTES):
-            os.preadv(self._descriptor, [chunk := pages[at : at + _CHUNK_BYTES].data], start + at)
-            crc = zlib.crc32(chunk, crc)
-        if crc != self._crcs[end]:
-            raise changed(self._path)
+            count = min(_CHUNK_BYTES, len(pages) - at)
+            pages[at : at + count] = np.frombuffer(self.read_bytes(start + at, count), np.uint8)
         return pages[offset - start :][:size_bytes]
+
+    def read_bytes(self, offset: int, size_bytes: int) -> bytes:
+        """Quicker for a few."""
+        start, end = self._pages(offset, size_bytes)
+        pages = os.pread(self._descriptor, end - start, start)
+        before, after = self._crcs[start // _PAGE_BYTES], self._crcs[ceil_div(end, _PAGE_BYTES)]
+        if zlib.crc32(pages, before) != after or len(pages) != end - start:
+            raise changed(self._path)
+        return pages[offset - start : offset - start + size_bytes]
+
+    def _pages(self, offset: int, size_bytes: int) -> tuple[int, int]:
+        end = min(round_up(offset + size_bytes, _PAGE_BYTES), self.size_bytes)
+        return offset - offset % _PAGE_BYTES, end

@@ -109,6 +109,9 @@ class Text:
             }
         return {index for index in ends if index is not None}
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some tokens, without the special ones."""
         return self._tokenizer.decode(list(ids))

@@ -1,0 +1,222 @@
+"""The passes of one device, for all its answers.
+
+It has no thread of its own: whoever needs a token runs the next pass, for everyone. The device
+waits from an interrupt to the next doorbell, so the next pass is planned while one is under way.
+Only guesses, which follow from the new tokens, make it necessary to plan again.
+"""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Condition, get_ident
+from typing import Any
+
+from twinmac.compiler.batches import Batch, Engine, plan_batches
+from twinmac.errors import TwinmacError
+from twinmac.models.blocks.block import Floats
+from twinmac.models.rows import text_rows
+from twinmac.perf.usage import Usage
+from twinmac.runtime.drafting import Drafter
+from twinmac.runtime.planner import Planner
+from twinmac.runtime.runner import Outcome, Runner
+from twinmac.runtime.sampling import Chooser, Request
+from twinmac.runtime.stream import Piece, Stream, batch_of, root_rows, tokens_of
+
+MOST_GUESSERS = 8
+"""More answers than this leave no cheap rows for guesses."""
+
+
+def _never() -> bool:
+    return False
+
+
+@dataclass
+class _Pass:
+    pieces: list[Piece]
+    batch: Batch
+    plan: Any
+    usages: list[Usage]
+    """Each piece's phase."""
+    roots: list[tuple[Piece, int]] = field(default_factory=list)
+    follows: bool = False
+    """Whether it was started straight after another."""
+    before: list[Outcome] = field(default_factory=list)
+    """The runs that prepared it: a draft model's, and copies of pages."""
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, streams: int, drafter: Drafter | None = None) -> None:
+        self.runner, self.planner, self._drafter = runner, Planner(runner, streams), drafter
+        self._chooser = Chooser(runner.vocab_size, runner.logit_bits, self.planner.rows)
+        self._under_way: _Pass | None = None
+        self._drafts: list[Outcome] = []
+        self._changed = Condition()
+        self._driver: int | None = None
+        """The thread that has the device."""
+        self._is_closed = False
+
+    def submit(self, stream: Stream) -> Stream:
+        self.planner.arrivals.append(stream)
+        return stream
+
+    def step(self, unless: Callable[[], bool] = _never) -> None:
+        """Finish a pass and start the next, unless another thread's passes do what is wanted."""
+        with self._turn(unless) as is_mine:
+            if is_mine:
+                self._step()
+
+    def finish(self, stream: Stream) -> Stream:
+        while not stream.has_ended():
+            self.step(unless=stream.has_ended)
+        return stream
+
+    def all_logits(self, text: list[int], engine: Engine) -> Generator[Floats, None, None]:
+        """The logits after every token, all computed anew, a batch at a time. Answers wait."""
+        with self._turn():
+            if self._under_way:
+                self._step(goes_on=False)
+            lease = self.planner.borrow(len(text))
+            self.runner.copy_pages(self.planner.pool.copies)
+            rows = text_rows(text, 0, "all", lease.pages)
+            for batch in plan_batches(rows, self.runner.max_tokens, engine):
+                yield self.runner.run(batch).logits.values()
+            self.planner.pool.release(lease, text)
+
+    def forget(self) -> None:
+        """Empty the pool. Any answers read their texts again."""
+        with self._turn():
+            self._forget()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            with self._turn():
+                self._is_closed = True
+
+    @contextmanager
+    def _turn(self, unless: Callable[[], bool] = _never) -> Iterator[bool]:
+        """After an error or Ctrl-C, wherever it came, the streams go on from their texts alone."""
+        me = get_ident()
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: self._driver is None or unless())
+                self._driver = self._driver if unless() else me
+            if self._driver == me and self._is_closed:
+                raise TwinmacError("the model was closed: read an answer to its end before that")
+            yield self._driver == me
+        except BaseException:
+            if self._driver == me:
+                self._forget()
+            raise
+        finally:
+            with self._changed:
+                if self._driver == me:
+                    self._driver = None
+                    self._changed.notify_all()
+
+    def _forget(self) -> None:
+        self._under_way, self._drafts = None, []
+        self.planner.forget()
+        if self._drafter:
+            self._drafter.forget()
+        for stream in self.planner.streams:
+            stream.published, stream.guesser = len(stream.text), None
+
+    def _step(self, goes_on: bool = True) -> None:
+        started_s = time.perf_counter()
+        if not self._under_way:
+            self._start(self.planner.plan(), None, follows=False)
+        if not (current := self._under_way):
+            return
+        self._note(current)
+        ahead = self._look_ahead(current) if goes_on else None
+
+        outcome, self._under_way = self.runner.finish(), None
+        is_as_planned = self._take_tokens(current, outcome)
+        if goes_on:
+            self._start(ahead.pieces if ahead and is_as_planned else self.planner.plan(), ahead)
+
+        seconds = time.perf_counter() - started_s
+        for (stream, _, start, end, *_), usage in zip(current.pieces, current.usages, strict=True):
+            for run in (*current.before, outcome):
+                run.add_to(usage, current.follows)
+            usage.seconds += seconds
+            usage.tokens += (
+                end - start if usage is stream.prefill else len(stream.text) - stream.published
+            )
+            stream.published = len(stream.text)
+
+    def _start(self, pieces: list[Piece], ahead: _Pass | None, follows: bool = True) -> None:
+        if not pieces:
+            return
+        pieces = self._with_guesses(pieces)
+        following = ahead if ahead and pieces is ahead.pieces else self._prepare(pieces)
+        following.before, self._drafts = self._drafts, []
+        if copies := self.planner.pool.copies:
+            following.before += self.runner.copy_pages(copies)
+        self.runner.start(following.plan, tokens_of(pieces))
+        self._under_way, following.follows = following, follows
+
+    def _prepare(self, pieces: list[Piece]) -> _Pass:
+        batch, usages = batch_of(pieces), [it.stream.phase() for it in pieces]
+        return _Pass(pieces, batch, self.runner.prepare(batch, usages[0].trace), usages)
+
+    def _note(self, current: _Pass) -> None:
+        """Count a pass that is under way as done, as far as that is known."""
+        pieces = current.pieces
+        for (stream, lease, _, end, wants_token, _), usage in zip(
+            pieces, current.usages, strict=True
+        ):
+            lease.filled, stream.awaited, stream.is_reading = end, int(wants_token), not wants_token
+            self.planner.pool.note(lease, stream.text)
+            if stream.new_guesser and len(pieces) > MOST_GUESSERS:
+                stream.guesser = None
+            elif stream.new_guesser and usage is stream.decode:
+                # The first word should not wait for this, which may take compiling.
+                stream.guesser = stream.guesser or stream.new_guesser(stream)
+                stream.guesser.prepare(end)
+        current.roots = list(root_rows(pieces, current.batch))
+        self._chooser.expect(
+            [Request(it.stream.sampler, it.end, row, *it.guesses) for it, row in current.roots]
+        )
+
+    def _look_ahead(self, current: _Pass) -> _Pass | None:
+        """Not if all have guesses, since some would then be right."""
+        streams = len(self.planner.streams) + len(self.planner.arrivals)
+        if sum(bool(it.guesses.tokens) for it in current.pieces) == streams:
+            return None
+        pieces = self.planner.plan()
+        return self._prepare(pieces) if pieces else None
+
+    def _take_tokens(self, current: _Pass, outcome: Outcome) -> bool:
+        """Returns whether each piece gave one token at most, and no answer stopped early."""
+        is_as_planned, logits = True, outcome.logits
+        paths = self._chooser.choose(logits)
+        for (piece, row), (tokens, in_place) in zip(current.roots, paths, strict=True):
+            stream = piece.stream
+            if stream.guesser:
+                stream.guesser.learn(logits, row, piece.end)
+            count, stream.awaited = stream.accept(tokens, logits.bits, row), 0
+            if count > 1 or tokens[0] in stream.stop_ids:
+                # A guess on a branch lies in another slot than its own, and is run again.
+                piece.lease.filled += min(in_place, count - 1)
+                is_as_planned = False
+        return is_as_planned
+
+    def _with_guesses(self, pieces: list[Piece]) -> list[Piece]:
+        """The same list, unless some guesses pay. Each answer has an equal share of the rows."""
+        guessing = [it for it in pieces if it.stream.guesser and it.wants_token]
+        if not (guessing or self._drafter):
+            return pieces
+        rows, trees = sum(it.end - it.start for it in pieces), {}
+        for stream, lease, _, end, *_ in guessing:
+            assert stream.guesser
+            limit = min((self.planner.rows - rows) // len(guessing), stream.end - end - 1)
+            if not self.planner.has_room(lease, end + limit):
+                limit = lease.slots - end
+            trees[stream] = stream.guesser.guess(max(limit, 0), rows, len(guessing))
+        if self._drafter:
+            self._drafter.improve(trees, self.planner.streams, self._drafts)
+        if not any(it.tokens for it in trees.values()):
+            return pieces
+        return [Piece(*it[:-1], trees.get(it.stream, it.guesses)) for it in pieces]

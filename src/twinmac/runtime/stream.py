@@ -1,0 +1,106 @@
+"""One answer as the scheduler sees it, and its share of a pass."""
+
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from twinmac.compiler.batches import Batch
+from twinmac.models.rows import Row, text_rows, tree_rows
+from twinmac.perf.usage import Usage
+from twinmac.runtime.guessing import NO_GUESSES, Guesser, Guesses
+from twinmac.runtime.pool import Lease
+from twinmac.runtime.sampling import Sampler
+
+StopReason = Literal["eos", "length", "context", "closed"]
+
+
+class Stream:
+    """Its text grows to `end` tokens at most. Only the thread that runs the passes changes it."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        end: int,
+        sampler: Sampler | None = None,
+        stop_ids: Set[int] = frozenset(),
+        new_guesser: Callable[["Stream"], Guesser] | None = None,
+    ) -> None:
+        self.text, self.prompt_length, self.end = list(prompt), len(prompt), end
+        self.sampler, self.stop_ids = sampler or Sampler(), stop_ids
+        self.new_guesser = new_guesser
+        self.guesser: Guesser | None = None
+        self.prefill, self.decode = Usage(), Usage()
+        self.lease: Lease | None = None
+        """`None` while it waits, or is paused."""
+        self.is_reading = True
+        """Whether it has yet to catch up with its text, since it got its lease."""
+        self.awaited = 0
+        """1 while a pass that gives it a token is under way."""
+        self.published = len(prompt)
+        """Other threads may read so much of the text, whose passes have been counted."""
+        self.is_abandoned = False
+        """Any thread may set this."""
+
+    def ends_at(self, length: int) -> bool:
+        is_stop = length > self.prompt_length and self.text[length - 1] in self.stop_ids
+        return is_stop or length >= self.end
+
+    def has_ended(self) -> bool:
+        return self.ends_at(self.published)
+
+    def phase(self) -> Usage:
+        """Of the next pass that is planned."""
+        return self.decode if len(self.text) + self.awaited > self.prompt_length else self.prefill
+
+    def accept(self, tokens: list[int], bits: NDArray[Any], row: int) -> int:
+        """Append some, up to the answer's end, and say how many. That `row` gave the first."""
+        for count, token in enumerate(tokens, 1):
+            self.text.append(token)
+            if token in self.stop_ids or len(self.text) >= self.end:
+                return count
+        return len(tokens)
+
+
+class Piece(NamedTuple):
+    """A stream's rows in a pass: its text from `start` to `end`, and then any guesses."""
+
+    stream: Stream
+    lease: Lease
+    start: int
+    end: int
+    wants_token: bool = True
+    guesses: Guesses = NO_GUESSES
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start + len(self.guesses.tokens)
+
+    def rows(self) -> list[Row]:
+        """Without their tokens, the last of which may not be known yet."""
+        pages, parents = self.lease.pages, self.guesses.parents
+        rows = text_rows(
+            [0] * (self.end - self.start - self.wants_token), self.start, "none", pages
+        )
+        if self.wants_token:
+            rows += tree_rows([0] * (1 + len(parents)), parents, self.end - 1, pages)
+        return rows
+
+
+def batch_of(pieces: list[Piece]) -> Batch:
+    return Batch.of([row for it in pieces for row in it.rows()])
+
+
+def tokens_of(pieces: list[Piece]) -> list[int]:
+    return [
+        token for it in pieces for token in it.stream.text[it.start : it.end] + it.guesses.tokens
+    ]
+
+
+def root_rows(pieces: list[Piece], batch: Batch) -> Iterator[tuple[Piece, int]]:
+    """Each piece that wants a token, and where the logits after its text lie."""
+    row = -batch.first_logit_row
+    for piece in pieces:
+        if piece.wants_token:
+            yield piece, row + piece.end - piece.start - 1
+        row += piece.size
