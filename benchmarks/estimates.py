@@ -73,9 +73,7 @@ def print_row(name: str, label: str, mhz: int) -> None:
 
 
 def main() -> None:
-    print(
-        "| | DDR, MB | Prefill of 256 | of 2,048 | Decode | 16 rows | 32 rows | 16 streams | 32 streams |"
-    )
+    print("| | DDR, MB | Prefill of 256 | of 2,048 | Decode | 16 rows | 32 | 16 streams | 32 |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in MODELS:
         print_row(name, name, 300)

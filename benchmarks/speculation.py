@@ -41,6 +41,9 @@ TASKS = {
     "editing": SPECULATION_PROMPTS["editing"],
     "rewriting code": f"Rewrite this function with `limit` renamed to `margin`:\n\n{CODE}",
     "extracting": f"{MINUTES}\n\nList each task in these minutes, with who will do it.",
+    "repeating": f"Repeat this text, but change Tuesday to Friday:\n\n{MINUTES}",
+    "commenting": f"Add a docstring to this function:\n\n{CODE}",
+    "summarising": f"Summarise these minutes:\n\n{MINUTES}",
 }
 
 

@@ -47,7 +47,7 @@ _LOOK_UPS = {
     (TEXT, 5): (0.67, -0.01, -0.04, 0.24, -0.53),
     (TEXT, 8): (0.75, 1.14, 1.12, -0.46, 0.61),
     (TEXT, 16): (0.74, -0.33, -0.25, 1.15, -0.41),
-    (DRAFT, 16): (8.0, 0.0, 0.0, 0.0, 0.0),
+    (DRAFT, 16): (5.14, 0.0, -0.39, -0.53, -0.68),
 }
 _OTHER_WEIGHTS = (0.61, 1.07, -0.63, 0.14, 2.46)
 """Of a token's random number; and for one not listed, of temperature, copying, breaks and 1."""
