@@ -41,7 +41,7 @@ def test_run_prints_the_same_words_on_the_rtl(twinmac, converted):
 def test_run_on_the_float_backend_reports_no_cycles(twinmac, checkpoint):
     result = twinmac("run", checkpoint, "Hi", "--max-tokens", 3, "--backend", "float")
     assert result.status == 0
-    assert "decode: 2 tokens" in result.err
+    assert re.search(r" \+ 3 tokens in .* cycle model at 300 MHz: prefill .* decode", result.err)
     assert "cycles" not in result.err
 
 
@@ -97,14 +97,14 @@ def test_a_chat_answers_as_a_fresh_run_would_and_reuses_its_cache(twinmac, conve
         answers.append(package.load(converted).generate(messages, 6).finish())
         messages.append({"role": "assistant", "content": answers[-1].text})
     assert result.out == "".join(answer.text + "\n" for answer in answers)
-    first, second = map(int, re.findall(r"prefill: (\d+) tokens", result.err))
+    first, second = map(int, re.findall(r"(\d+) \+ \d+ tokens", result.err))
     assert second <= answers[1].prefill.tokens - first
 
 
 def test_a_chat_carries_on_past_its_context_and_a_message_too_long(twinmac, converted):
     lines = "Question\n" * 3 + "x" * 99 + "\nQuestion\n"
     result = twinmac("chat", converted, "--max-tokens", 4, "--context", 60, stdin=lines)
-    assert (result.status, result.err.count("decode:")) == (0, 4)
+    assert (result.status, result.err.count(" tokens in ")) == (0, 4)
     assert "The context is full" in result.err
     assert "shorten it" in result.err
 
@@ -225,3 +225,21 @@ def test_a_mistake_gets_one_line(twinmac, converted, checkpoint, tmp_path, comma
     result = twinmac(*(word.format(**names) for word in command.split()))
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
     assert cause in result.err
+
+
+@pytest.mark.parametrize("command", [["run", "Hi"], ["chat"]])
+def test_run_and_chat_sample_as_python_does_and_can_be_quiet(twinmac, converted, tmp_path, command):
+    settings = {"temperature": 1, "min_p": 0.1, "repetition_penalty": 1.2, "presence_penalty": 0.5}
+    settings |= {"frequency_penalty": 0.25, "top_k": 30, "seed": 3}
+    schema, path = {"type": "string", "maxLength": 20}, tmp_path / "schema.json"
+    path.write_text(json.dumps(schema), "utf-8-sig")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    given = command[0], converted, *command[1:], *flags, "--quiet", "--draft", converted
+    stdin = "Hi\n" * (command == ["chat"])
+    with package.load(converted) as model:
+        text = model.generate("Hi", json_schema=schema, **settings).finish().text
+        free = model.generate("Hi", **settings).finish().text
+    result = twinmac(*given, "--json-schema", path, stdin=stdin)
+    assert (result.out, result.err) == (text + "\n", "")
+    stop = next(it for it in free[3:] if it.isalnum())
+    assert twinmac(*given, "--stop", stop, stdin=stdin).out == free.partition(stop)[0] + "\n"

@@ -12,6 +12,7 @@ from twinmac.cli.convert import convert, evaluate
 from twinmac.cli.debug import disasm, verify
 from twinmac.cli.estimate import estimate
 from twinmac.cli.generate import chat, run
+from twinmac.cli.serve import serve
 from twinmac.cli.synth import synth
 from twinmac.cli.verilog import verilog
 
@@ -41,7 +42,7 @@ app = typer.Typer(
 )
 
 _PANELS = {
-    "Run a model": {"run": run, "chat": chat, "convert": convert, "cache": cache},
+    "Run a model": {"run": run, "chat": chat, "serve": serve, "convert": convert, "cache": cache},
     "Measure": {"eval": evaluate, "bench": bench, "estimate": estimate},
     "Look inside": {"verify": verify, "disasm": disasm},
     "Hardware": {"verilog": verilog, "synth": synth, "kit": kit, "selftest": selftest},

@@ -1,26 +1,28 @@
 """`twinmac run` and `twinmac chat`."""
 
 import json
-import sys
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from twinmac.cli import options
-from twinmac.cli.inputs import read_prompt, require_stdin
-from twinmac.cli.output import print_json, provenance
-from twinmac.errors import TwinmacError
-from twinmac.host.progress import say
+from twinmac.cli import options, terminal
+from twinmac.cli.inputs import read_file, read_prompt, require_stdin
+from twinmac.cli.output import print_json, summary
+from twinmac.errors import TwinmacError, require_type
+from twinmac.host.progress import say, say_dimly
 from twinmac.runtime import defaults
 
 if TYPE_CHECKING:
+    from twinmac.runtime.chat import Conversation
     from twinmac.runtime.generation import Generation
 
 _LITERALS = {"true": True, "false": False, "none": None}
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 _STOPS = {
     "length": "The answer was cut at --max-tokens.",
     "context": "The answer was cut at the end of the context.",
@@ -37,10 +39,17 @@ def run(
     template_var: options.TemplateVars = None,
     raw: options.Raw = False,
     max_tokens: options.MaxTokens = defaults.MAX_TOKENS,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
     seed: options.Seed = 0,
+    stop: options.Stop = None,
+    json_schema: options.JsonSchema = None,
+    quiet: options.Quiet = False,
     speculation: options.Speculation = True,
     draft: options.Draft = None,
     backend: options.AnyBackend = "emulator",
@@ -52,28 +61,17 @@ def run(
 
     Example: twinmac run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
     """
-    variables = _variables(template_var)
+    settings, variables = _settings(locals()), _variables(template_var)
     text = read_prompt(prompt, prompt_file)
 
     from twinmac.runtime.model import Model
 
     with Model(model, backend, hardware, context, draft=draft) as loaded:
-        answer = loaded.generate(
-            text,
-            max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            system=system,
-            raw=raw,
-            template_vars=variables,
-            speculation=speculation,
-        )
+        answer = loaded.generate(text, system=system, raw=raw, template_vars=variables, **settings)
         if as_json:
             print_json(_figures(answer.finish(), loaded.hardware.clocks.core_mhz))
         else:
-            _stream(answer, loaded.hardware.clocks.core_mhz)
+            _stream(answer, loaded.hardware.clocks.core_mhz, quiet)
 
 
 def chat(
@@ -81,41 +79,79 @@ def chat(
     system: options.System = None,
     template_var: options.TemplateVars = None,
     max_tokens: options.MaxTokens = defaults.MAX_TOKENS,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
     seed: options.Seed = 0,
+    stop: options.Stop = None,
+    json_schema: options.JsonSchema = None,
+    quiet: options.Quiet = False,
     speculation: options.Speculation = True,
     draft: options.Draft = None,
     backend: options.AnyBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
 ) -> None:
-    """Hold a conversation, a message a line. Ctrl-D ends it.
+    """Hold a conversation. /help lists its commands.
 
     Example: twinmac chat HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.7
     """
+    settings, variables = _settings(locals()), _variables(template_var)
+    require_stdin()
+
     from twinmac.runtime.chat import Conversation
     from twinmac.runtime.model import Model
-    from twinmac.runtime.sampling import Sampler
 
-    require_stdin()
-    variables = _variables(template_var)
-    sampling = asdict(Sampler(temperature, top_p, seed, top_k))
     with Model(model, backend, hardware, context, draft=draft) as loaded:
         conversation = Conversation(loaded, system, max_tokens, variables)
-        loaded.open()
-        for question in filter(str.strip, _lines()):
+        loaded.generate([0], **settings).close()  # Any mistake in the options shows now.
+        for message in filter(str.strip, terminal.messages()):
+            if message.strip() == "/exit":
+                return
+            if _obeys(conversation, message):
+                continue
             try:
-                prompt_ids, forgotten = conversation.ask(question)
+                prompt_ids, forgotten = conversation.ask(message)
             except TwinmacError as error:
                 say(f"twinmac: {error}")
                 continue
             if forgotten:
                 say(f"The context is full: forgetting the oldest {forgotten} of the exchanges.")
-            answer = loaded.generate(prompt_ids, max_tokens, speculation=speculation, **sampling)
-            _stream(answer, loaded.hardware.clocks.core_mhz)
+            answer = loaded.generate(prompt_ids, **settings)
+            with terminal.on_ctrl_c(answer.close):
+                _stream(answer, loaded.hardware.clocks.core_mhz, quiet)
             conversation.record(answer.text)
+
+
+def _obeys(conversation: "Conversation", message: str) -> bool:
+    """Whether the message was a command."""
+    command, *rest = message.split(maxsplit=1)
+    if command == "/system":
+        conversation.system = rest[0].strip() if rest else None
+    elif command == "/clear" and not rest:
+        conversation.messages = []
+    elif command == "/help" and not rest:
+        say(terminal.HELP)
+    else:
+        return False
+    return True
+
+
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `generate`, from a command's own."""
+    settings = {name: given[name] for name in (*_SAMPLING, "max_tokens", "speculation")}
+    settings["stop"] = given["stop"] or None
+    if path := given["json_schema"]:
+        try:
+            settings["json_schema"] = json.loads(read_file(path))
+        except (ValueError, RecursionError) as error:
+            raise TwinmacError(f"{path} is not valid JSON: {error}") from None
+        require_type(str(path), settings["json_schema"], dict, "a JSON object")
+    return settings
 
 
 def _variables(settings: list[str] | None) -> dict[str, Any]:
@@ -131,19 +167,6 @@ def _variables(settings: list[str] | None) -> dict[str, Any]:
     return variables
 
 
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        import readline  # noqa: F401  (importing it gives `input` editing and history)
-    while True:
-        try:
-            yield input("> " if interactive else "")
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise TwinmacError("the input is not UTF-8 text") from None
-
-
 def _figures(answer: "Generation", clock_mhz: float) -> dict[str, Any]:
     return {
         "text": answer.text,
@@ -156,21 +179,11 @@ def _figures(answer: "Generation", clock_mhz: float) -> dict[str, Any]:
     }
 
 
-def _stream(answer: "Generation", clock_mhz: float) -> None:
+def _stream(answer: "Generation", clock_mhz: float, quiet: bool) -> None:
     for piece in answer:
         print(piece, end="", flush=True)
     print(flush=True)
-    figures = _figures(answer, clock_mhz)
-    if figures["stop_reason"] in _STOPS:
-        say(_STOPS[figures["stop_reason"]])
-    for name in ("prefill", "decode"):
-        phase = figures[name]
-        line = f"{name}: {phase['tokens']:,} tokens in {phase['seconds']:.2f} s here"
-        if phase["cycles"]:
-            line += (
-                f"; {phase['cycles']:,} cycles, {phase['tokens_per_s']:,.1f} tokens/s on the NPU, "
-                f"{phase['tokens_per_s_with_host']:,.1f} with the host"
-            )
-        say(line)
-    if figures["cycles_source"]:
-        say(provenance(figures["cycles_source"], clock_mhz))
+    if answer.stop_reason in _STOPS:
+        say(_STOPS[answer.stop_reason])
+    if not quiet:
+        say_dimly(summary(_figures(answer, clock_mhz)))

@@ -32,12 +32,34 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path, Option("--output", "-o", help="Where to write it.")]
 
 MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
-Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+_OWN = "the checkpoint's"
+Temperature = Annotated[
+    float | None, Option(help="0 always takes the likeliest token.", show_default=_OWN)
+]
 Guesses = Annotated[
     int, Option(help="Each pass of decode also checks so many wrong guesses: the price of rows.")
 ]
-TopK = Annotated[int, Option(help="Sample from so many of the likeliest tokens; 0 is all.")]
-TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this share.")]
+TopK = Annotated[
+    int | None, Option(help="Sample from so many of the likeliest; 0 is all.", show_default=_OWN)
+]
+TopP = Annotated[
+    float | None, Option(help="Sample from the likeliest that hold this share.", show_default=_OWN)
+]
+MinP = Annotated[
+    float | None, Option(help="Drop tokens below this share of the top one.", show_default=_OWN)
+]
+RepetitionPenalty = Annotated[
+    float | None, Option(help="Above 1, tokens in the text come less.", show_default=_OWN)
+]
+PresencePenalty = Annotated[float, Option(help="Taken from the logits of tokens in the answer.")]
+FrequencyPenalty = Annotated[float, Option(help="The same, for each time that they came.")]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="End the answer before this. May be repeated.")
+]
+JsonSchema = Annotated[
+    Path | None, Option(metavar="FILE", help="Answer with JSON that fits this schema.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print no statistics.")]
 Seed = Annotated[int, Option(help="The same seed gives the same answer.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Use no chat template.")]

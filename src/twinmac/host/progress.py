@@ -1,5 +1,6 @@
 """Messages on stderr, and progress bars if that is a terminal."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,11 @@ def say(text: str) -> None:
     """Progress and statistics go to stderr."""
     if sys.stderr:
         print(text, file=sys.stderr)
+
+
+def say_dimly(text: str) -> None:
+    is_shown = sys.stderr and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    say(f"\x1b[2m{text}\x1b[0m" if is_shown else text)
 
 
 @contextmanager

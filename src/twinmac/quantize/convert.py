@@ -54,6 +54,7 @@ def convert(
         _quantize(work, device, rotated, plan["tokens"], advance)
         with replacing(work.folder / "whole") as whole:
             others = {"text": checkpoint.text.to_json().encode()}
+            others["offset"] = work.load("head")["offset"].tobytes()
             write_converted(whole, device, origin, _pieces(work, rotated), others)
             if extras:
                 others |= extras(
@@ -99,7 +100,7 @@ def _quantize(
         work.save("stream", hidden=hidden, layers_done=index + 1)
         advance(_LAYERS_SHARE / layers)
     if not work.has("head"):
-        work.save("head", sections=head_sections(device, model, hidden, tokens))
+        work.save("head", **head_sections(device, model, hidden, tokens))
     advance(_HEAD_SHARE)
 
 

@@ -11,11 +11,15 @@ from twinmac.models.device_graph import DeviceGraph, DeviceLayer, Matrix
 from twinmac.models.reference import FloatModel, normalize, row_slices
 from twinmac.quantize.gptq import Rounder
 from twinmac.quantize.layer import FloatLayer, balancing_gain
-from twinmac.spec.layout import BLOCK, round_up
+from twinmac.spec.layout import BLOCK, ceil_div, round_up
 from twinmac.spec.numbers import to_bf16
 from twinmac.spec.weights import Bytes, WeightFormat
 
 _SLICE_CHANNELS = 32 * BLOCK
+_OFFSET_CHANNELS = 4
+"""For each input of the head: with more logits than inputs, their roundings average out."""
+_LOGIT_NOISE = 2.0**-8 / 12
+"""The variance of BF16's rounding, between 8 and 16."""
 
 
 def layer_sections(device: DeviceLayer, layer: FloatLayer) -> Bytes:
@@ -45,8 +49,8 @@ def layer_sections(device: DeviceLayer, layer: FloatLayer) -> Bytes:
 
 def head_sections(
     device: DeviceGraph, model: FloatModel, hidden: Floats, tokens: NDArray[np.intp]
-) -> Bytes:
-    """The sections after the last layer, from the residual stream there and its `tokens`."""
+) -> dict[str, NDArray[Any]]:
+    """The `sections` after the last layer, and the `offset`. `hidden` is the stream of `tokens`."""
     graph, read = model.graph, model.weights.read
     inputs = normalize(hidden, graph.norm_eps).reshape(-1, graph.hidden_size)
     # Softmax ignores what all logits share, and BF16 is finest near zero: take out a typical row.
@@ -66,10 +70,31 @@ def head_sections(
     ]
     vectors = [gain] if device.pre_norm_gains else []
     vectors.append(np.concatenate([scales for _, scales in parts]))
+    first = parts[: ceil_div(_OFFSET_CHANNELS * graph.hidden_size, _SLICE_CHANNELS)]
+    weights, constant = (
+        _restoring(device.head, first, hessian * np.outer(gain, gain), centre / gain),
+        0,
+    )
     if device.head.has_bias:
         bias = np.concatenate([read("head.bias", rows) for rows in slices])
         vectors.append(bias - bias[seen].mean())
-    return np.concatenate([*map(_vector, vectors), *(tiles for tiles, _ in parts)])
+        constant = bias[seen].mean() - weights @ vectors[-1][: len(weights)]
+    sections = np.concatenate([*map(_vector, vectors), *(tiles for tiles, _ in parts)])
+    return {"sections": sections, "offset": np.append(constant, weights).astype("<f4")}
+
+
+def _restoring(
+    head: Matrix, parts: list[tuple[Bytes, Floats]], hessian: Floats, centre: Floats
+) -> Floats:
+    """The weights with which the first logits best add up to what was taken from all of them."""
+
+    def rounded(tiles: Bytes, scales: Floats) -> Floats:
+        values = head.format.unpack(tiles.reshape(-1, head.groups, head.format.unit_bytes))
+        return values[: len(scales), : len(centre)] * scales[:, None]
+
+    rows = np.concatenate([rounded(*it) for it in parts])
+    system = hessian.astype(float) @ (rows.T @ rows) + _LOGIT_NOISE * np.eye(len(centre))
+    return rows @ np.linalg.solve(system, hessian @ centre).astype(np.float32)
 
 
 def table_rows(model: FloatModel, name: str, width: int) -> Iterator[NDArray[Any]]:

@@ -26,7 +26,8 @@ class Conversation:
         if not model.text.has_chat_template:
             raise TwinmacError(f"{model.source.name} has no chat template: use `twinmac run`")
         self.messages: list[dict[str, str]] = []
-        self._encode = partial(model.encode, system=system, template_vars=template_vars)
+        self.system = system
+        self._encode = partial(model.encode, template_vars=template_vars)
         self._prompt_limit = model.context - max(min(max_tokens, model.context // 4), 1)
 
     def ask(self, question: str) -> tuple[list[int], int]:
@@ -34,7 +35,7 @@ class Conversation:
         kept = self.messages
         while True:
             messages = [*kept, {"role": "user", "content": question}]
-            prompt_ids = self._encode(messages)
+            prompt_ids = self._encode(messages, self.system)
             if len(prompt_ids) <= self._prompt_limit:
                 break
             if not kept:

@@ -204,16 +204,18 @@ def weigh_best(
 @inline
 def _choose(scratch: Any, vocab_size: int, row: Any, request: Record, position: int) -> int:
     keys, weights = scratch[0], scratch[1]
-    count, total = weigh_best(
-        scratch, vocab_size, row, min(request.top_k, vocab_size), request.scale, _WEIGHT_BITS + 1
-    )
+    top_k, least = min(request.top_k, vocab_size), request.min_p * 2.0**_WEIGHT_BITS
+    bits = _WEIGHT_BITS + 1
+    if least > 2 and request.top_p == 1:  # No sum is needed, so no less likely token is.
+        bits = 1 - np.int64(log(request.min_p) / np.log(2.0) - 1)
+    count, total = weigh_best(scratch, vocab_size, row, top_k, request.scale, bits)
     if request.top_p < 1 and total:
         needed = min(max(np.int64(np.ceil(request.top_p * total)), 1), total)
         count = _keep_best(scratch, count, needed)
     key, winner, shortest = stream_key(request.seed, position), 0, 2.0**64
     for index in range(count if count > 1 else 0):
         token = token_of(keys[index])
-        reach = shortest * weights[index]
+        reach = shortest * weights[index] * (weights[index] >= least)
         if _uniform(key, token) < reach and wait(key, token) < reach:
             winner, shortest = index, wait(key, token) / weights[index]
     return token_of(keys[winner]) if count else 0

@@ -27,3 +27,8 @@ def lay_out(values: Floats) -> NDArray[np.int32]:
     laid_out[:, :vocab_size] = values
     laid_out[:, round_up(vocab_size, BLOCK) :: LANES][:, : maxima.shape[1]] = maxima
     return (laid_out + np.float32(0)).view(np.int32)  # The sum has no negative zero.
+
+
+def widened(bits: NDArray[Any], vocab_size: int) -> Floats:
+    """The values of one row of `bits`."""
+    return (bits[:vocab_size].astype(np.int32) << 32 - 8 * bits.itemsize).view(np.float32)

@@ -1,6 +1,6 @@
 """A model on a backend: what `twinmac.load` returns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -17,25 +17,23 @@ from twinmac.errors import TwinmacError, require_count, require_type
 from twinmac.models.blocks.block import Floats
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
-from twinmac.models.text.messages import Messages, is_message, require_short
 from twinmac.runtime import defaults
 from twinmac.runtime.context import choose_context, choose_pages
 from twinmac.runtime.drafting import Drafter
 from twinmac.runtime.generation import Generation
 from twinmac.runtime.guessing import Guesser, Knowledge
+from twinmac.runtime.picking import Picker
 from twinmac.runtime.prices import PriceList
+from twinmac.runtime.prompts import Prompt, Tools, checked_ids, encode_prompt
 from twinmac.runtime.runner import DeviceRunner, FloatRunner
-from twinmac.runtime.sampling import Sampler
 from twinmac.runtime.scheduler import Scheduler
+from twinmac.runtime.settings import checked_biases, choose_sampler, choose_stops
 from twinmac.runtime.source import ModelSource
 from twinmac.runtime.stream import Stream
 from twinmac.spec.config import Hardware
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
 from twinmac.spec.isa import SEGMENTS
 from twinmac.spec.layout import PAGE_SLOTS
-
-Prompt = str | Messages | Sequence[int]
-Tools = Sequence[Mapping[str, Any]]
 
 _DRAFT_SEGMENTS = range(SEGMENTS - 4, SEGMENTS)
 
@@ -74,10 +72,20 @@ class Model:
         prompt: Prompt,
         max_tokens: int = defaults.MAX_TOKENS,
         *,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
         seed: int = 0,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        json_schema: Mapping[str, Any] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: bool = False,
         system: str | None = None,
         raw: bool = False,
         speculation: bool | Literal["device"] = True,
@@ -85,11 +93,30 @@ class Model:
         template_vars: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = None,
     ) -> Generation:
-        """Answer a text, a list of chat messages or a list of token ids."""
-        sampler = Sampler(temperature, top_p, seed, top_k)
+        """Answer a text, a list of chat messages or a list of token ids.
+
+        A setting that is `None` is the checkpoint's own.
+        """
+        text, vocab_size = self.text, self.source.graph.vocab_size
+        sampler = choose_sampler(
+            text.spec,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=checked_biases(logit_bias, vocab_size),
+            seed=seed,
+        )
         require_count("max-tokens", max_tokens)
         if not (isinstance(speculation, str) and speculation == "device"):
             require_type("speculation", speculation, int | bool, 'True, False or "device"')
+        if logprobs is not None:
+            require_count("logprobs", logprobs, least=0)
+        stop = choose_stops(text.spec, stop, json_schema is not None, ignore_eos)
+        matcher = None if json_schema is None else text.tokens.matcher(json_schema)
         prompt_ids = self.encode(
             prompt,
             system,
@@ -103,17 +130,21 @@ class Model:
                 f"the prompt has {len(prompt_ids):,} tokens, and the context of {self.context:,} "
                 "must hold it and the answer: shorten the prompt or raise the context"
             )
+
+        scheduler, picker = self.scheduler, None
+        if sampler.changes_logits or matcher or logprobs is not None or prompt_logprobs:
+            offset = None if self.backend == "float" else self.source.converted.offset
+            sizes = len(prompt_ids), vocab_size
+            picker = Picker(sampler, *sizes, offset, matcher, logprobs, prompt_logprobs)
         end = min(len(prompt_ids) + max_tokens, self.context)
-        with self._opening:
-            scheduler = self.scheduler
-            new_guesser = self.guessers(speculation)
-        stream = Stream(prompt_ids, end, sampler, self.text.stop_ids, new_guesser)
-        return Generation(scheduler, stream, self.text, max_tokens)
+        stop_ids = frozenset[int]() if ignore_eos else text.stop_ids
+        stream = Stream(prompt_ids, end, sampler, stop_ids, self._guessers(speculation), picker)
+        return Generation(scheduler, stream, text, max_tokens, stop)
 
     def logits(self, token_ids: ArrayLike, engine: Engine = "gemm") -> Floats:
         """The logits after each token, `[len(token_ids), vocab]`, from an empty cache."""
         engine_opcode(engine)
-        tokens = self._checked_ids(token_ids)
+        tokens = checked_ids(token_ids, self.source.graph.vocab_size)
         if len(tokens) > self.context:
             raise TwinmacError(f"{len(tokens):,} tokens exceed the context of {self.context:,}")
         logits = np.empty((len(tokens), self.source.graph.vocab_size), np.float32)
@@ -135,31 +166,8 @@ class Model:
         continue_final_message: bool | None = None,
     ) -> list[int]:
         """A text is the user's turn of a chat, unless it is `raw` or the model has no template."""
-        require_type("system", system, str | None, "a text")
-        require_type("raw", raw, int | bool, "True or False")
-        settings = {"system message": system, "tools": tools or None}
-        settings |= {"template variables": template_vars or None}
-        settings |= {"message to continue": continue_final_message or None}
-        for_template = [name for name, value in settings.items() if value is not None]
-        if isinstance(prompt, str):
-            if not prompt.strip():
-                raise TwinmacError("the prompt is empty")
-            require_short(len(prompt))
-            items = [{"role": "user", "content": prompt}]
-        else:
-            items = _listed("prompt", prompt, "a text, a list of messages or a list of token ids")
-        is_chat = any(map(is_message, items[:1]))
-        if for_template and (raw or not is_chat):
-            raise TwinmacError(f"a raw prompt has no {for_template[0]}: leave one of them out")
-        if isinstance(prompt, str) and raw:
-            return self._checked_ids(self.text.encode(prompt))
-        if isinstance(prompt, str) and not (self.text.has_chat_template or for_template):
-            return self._checked_ids(self.text.encode_plain(prompt))
-        if is_chat:
-            opening = [] if system is None else [{"role": "system", "content": system}]
-            chat = opening + items
-            items = self.text.encode_chat(chat, tools, template_vars, continue_final_message)
-        return self._checked_ids(items)
+        options = system, raw, tools, template_vars, continue_final_message
+        return checked_ids(encode_prompt(self.text, prompt, *options), self.source.graph.vocab_size)
 
     def emulated(self) -> "Model":
         """The same model, on an emulator of its own."""
@@ -206,7 +214,9 @@ class Model:
             drafter = Drafter(DeviceRunner(small, compiled, runner.device))
         return Scheduler(runner, self.streams, drafter)
 
-    def guessers(self, speculation: bool | Literal["device"]) -> Callable[[Stream], Guesser] | None:
+    def _guessers(
+        self, speculation: bool | Literal["device"]
+    ) -> Callable[[Stream], Guesser] | None:
         """What makes one for a stream. With `device`, it pays the board's prices on any backend."""
         if not speculation or self.backend == "float":
             return None
@@ -257,18 +267,6 @@ class Model:
             )
         return draft
 
-    def _checked_ids(self, token_ids: object) -> list[int]:
-        vocab_size = self.source.graph.vocab_size
-        if not (ids := _listed("token_ids", token_ids, "a list of integers")):
-            raise TwinmacError("the prompt is empty")
-        for token in ids:
-            is_integer = hasattr(token, "__index__") and not isinstance(token, bool)
-            if not (is_integer and np.ndim(token) == 0 and 0 <= token < vocab_size):
-                raise TwinmacError(
-                    f"token ids must be a list of integers from 0 to {vocab_size - 1}"
-                )
-        return list(map(int, ids))
-
 
 def load(
     model: str | Path,
@@ -289,11 +287,3 @@ def load(
     model with the same tokenizer, which guesses.
     """
     return Model(model, backend, hardware, context, streams=streams, pool=pool, draft=draft).open()
-
-
-def _listed(name: str, items: Any, wanted: str) -> list[Any]:
-    """Bytes are neither text nor token ids, and a set or a lone message has no order."""
-    is_scalar = not isinstance(items, Iterable) or getattr(items, "ndim", 1) == 0
-    if is_scalar or isinstance(items, bytes | bytearray | memoryview | Mapping | Set):
-        raise TwinmacError(f"{name} must be {wanted}, not {type(items).__name__}")
-    return list(items)

@@ -90,7 +90,7 @@ class Planner:
         if not stream or running >= self._most_running or stream.awaited:
             return None
         if ceil_div(len(stream.text), PAGE_SLOTS) + running <= self._table_room():
-            stream.lease = self.pool.claim(stream.text[:-1], len(stream.text), running)
+            stream.lease = self.pool.claim(stream.known_text(), len(stream.text), running)
         stream.is_reading = True
         return stream if stream.lease else None
 

@@ -13,13 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.errors import TwinmacError, require_count, require_number
+from twinmac.errors import TwinmacError, require_count, require_number, require_range
 from twinmac.host.native import Kernel
 from twinmac.runtime.logits import LogitRows
 
 _REQUEST = np.dtype(
     [
-        *zip(("top_k", "top_p", "scale", "seed"), ("i8", "f8", "f8", "u8"), strict=True),
+        *zip(
+            ("top_k", "top_p", "scale", "seed", "min_p"),
+            ("i8", "f8", "f8", "u8", "f8"),
+            strict=True,
+        ),
         *((name, "i8") for name in ("position", "row", "guesses", "length", "in_place")),
     ]
 )
@@ -28,13 +32,21 @@ _choose = Kernel("runtime/kernels.py", "choose", vectorise=True)
 
 @dataclass(frozen=True)
 class Sampler:
-    """`top_k` comes first, then `top_p` among what it leaves. Ties go to the lowest id."""
+    """`top_k`, then `top_p` among what it leaves, then `min_p`. Ties go to the lowest id.
+
+    The penalties and biases come before all that, in `picking`.
+    """
 
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
     top_k: int = 0
     """0 is no limit."""
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature)
@@ -45,15 +57,32 @@ class Sampler:
             raise TwinmacError(f"top-p {self.top_p} must be above 0 and at most 1")
         require_count("seed", self.seed, least=0)
         require_count("top-k", self.top_k, least=0)
+        require_range("min-p", self.min_p, 0, 1, whole=False)
+        require_range("repetition-penalty", self.repetition_penalty, 0.01, 100, whole=False)
+        require_range("presence-penalty", self.presence_penalty, -2, 2, whole=False)
+        require_range("frequency-penalty", self.frequency_penalty, -2, 2, whole=False)
+        for _, bias in self.logit_bias:
+            require_range("a logit's bias", bias, -100, 100, whole=False)
+
+    @property
+    def changes_logits(self) -> bool:
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        return bool(self.logit_bias) or any(penalties)
 
     @cached_property
     def key(self) -> int:
         return int(np.random.SeedSequence(self.seed).generate_state(1, np.uint64)[0])
 
     @cached_property
-    def settings(self) -> tuple[int, float, float, int]:
+    def settings(self) -> tuple[int, float, float, int, float]:
         top_k = min(self.top_k or 2**62, 2**62) if self.temperature else 1
-        return top_k, self.top_p, 1 / math.log(2) / max(self.temperature, 1e-200), self.key
+        return (
+            top_k,
+            self.top_p,
+            1 / math.log(2) / max(self.temperature, 1e-200),
+            self.key,
+            self.min_p,
+        )
 
 
 class Request(NamedTuple):

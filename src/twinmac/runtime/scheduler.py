@@ -9,8 +9,13 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, product
 from threading import Condition, get_ident
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from twinmac.compiler.batches import Batch, Engine, plan_batches
 from twinmac.errors import TwinmacError
@@ -18,6 +23,8 @@ from twinmac.models.blocks.block import Floats
 from twinmac.models.rows import text_rows
 from twinmac.perf.usage import Usage
 from twinmac.runtime.drafting import Drafter
+from twinmac.runtime.guessing import Guesses
+from twinmac.runtime.picking import Picker
 from twinmac.runtime.planner import Planner
 from twinmac.runtime.runner import Outcome, Runner
 from twinmac.runtime.sampling import Chooser, Request
@@ -39,6 +46,8 @@ class _Pass:
     usages: list[Usage]
     """Each piece's phase."""
     roots: list[tuple[Piece, int]] = field(default_factory=list)
+    scored: list[tuple[Piece, int]] = field(default_factory=list)
+    """The pieces whose every row gives a score, and their first rows."""
     follows: bool = False
     """Whether it was started straight after another."""
     before: list[Outcome] = field(default_factory=list)
@@ -55,10 +64,15 @@ class Scheduler:
         self._driver: int | None = None
         """The thread that has the device."""
         self._is_closed = False
+        self.usage = Usage()
+        """Of all the passes for answers."""
 
     def submit(self, stream: Stream) -> Stream:
         self.planner.arrivals.append(stream)
         return stream
+
+    def has_work(self) -> bool:
+        return bool(self._under_way or self.planner.streams or self.planner.arrivals)
 
     def step(self, unless: Callable[[], bool] = _never) -> None:
         """Finish a pass and start the next, unless another thread's passes do what is wanted."""
@@ -121,6 +135,8 @@ class Scheduler:
             self._drafter.forget()
         for stream in self.planner.streams:
             stream.published, stream.guesser = len(stream.text), None
+            if stream.picker:
+                stream.picker.restart()
 
     def _step(self, goes_on: bool = True) -> None:
         started_s = time.perf_counter()
@@ -137,9 +153,10 @@ class Scheduler:
             self._start(ahead.pieces if ahead and is_as_planned else self.planner.plan(), ahead)
 
         seconds = time.perf_counter() - started_s
+        for run, usage in product((*current.before, outcome), (self.usage, *current.usages)):
+            run.add_to(usage, current.follows)
+        self.usage.traces.clear()
         for (stream, _, start, end, *_), usage in zip(current.pieces, current.usages, strict=True):
-            for run in (*current.before, outcome):
-                run.add_to(usage, current.follows)
             usage.seconds += seconds
             usage.tokens += (
                 end - start if usage is stream.prefill else len(stream.text) - stream.published
@@ -176,8 +193,16 @@ class Scheduler:
                 stream.guesser = stream.guesser or stream.new_guesser(stream)
                 stream.guesser.prepare(end)
         current.roots = list(root_rows(pieces, current.batch))
+        firsts = accumulate((it.size for it in pieces), initial=-current.batch.first_logit_row)
+        current.scored = [
+            it for it in zip(pieces, firsts, strict=False) if it[0].stream.scores_prompt()
+        ]
         self._chooser.expect(
-            [Request(it.stream.sampler, it.end, row, *it.guesses) for it, row in current.roots]
+            [
+                Request(it.stream.sampler, it.end, row, *it.guesses)
+                for it, row in current.roots
+                if not it.stream.picker
+            ]
         )
 
     def _look_ahead(self, current: _Pass) -> _Pass | None:
@@ -191,32 +216,70 @@ class Scheduler:
     def _take_tokens(self, current: _Pass, outcome: Outcome) -> bool:
         """Returns whether each piece gave one token at most, and no answer stopped early."""
         is_as_planned, logits = True, outcome.logits
-        paths = self._chooser.choose(logits)
-        for (piece, row), (tokens, in_place) in zip(current.roots, paths, strict=True):
+        paths = iter(self._chooser.choose(logits))
+        for piece, row in current.scored:
+            assert piece.stream.picker
+            rows = logits.bits[row : row + piece.end - piece.start]
+            piece.stream.picker.score_prompt(rows, piece.stream.text, piece.start)
+        for piece, row in current.roots:
             stream = piece.stream
             if stream.guesser:
                 stream.guesser.learn(logits, row, piece.end)
-            count, stream.awaited = stream.accept(tokens, logits.bits, row), 0
-            if count > 1 or tokens[0] in stream.stop_ids:
+            if stream.picker:
+                in_place = self._pick(piece, stream.picker, logits.bits, row)
+            else:
+                tokens, in_place = next(paths)
+                stream.accept(tokens, logits.bits, row)
+            count, stream.awaited = len(stream.text) - piece.end, 0
+            if count != 1 or stream.text[-1] in stream.stop_ids:
                 # A guess on a branch lies in another slot than its own, and is run again.
-                piece.lease.filled += min(in_place, count - 1)
+                piece.lease.filled += max(min(in_place, count - 1), 0)
                 is_as_planned = False
         return is_as_planned
 
+    def _pick(self, piece: Piece, picker: Picker, bits: NDArray[Any], root: int) -> int:
+        """Walk down a tree, token by token. Returns how many guesses were right in their slots."""
+        stream, node, in_place = piece.stream, 0, 0
+        children = {it: index for index, it in enumerate(zip(*piece.guesses, strict=True), 1)}
+        try:
+            while node is not None and not stream.ends_at(len(stream.text)):
+                in_place += node == len(stream.text) - piece.end > 0
+                token = picker.pick(bits[root + node], stream.text, self._float_chooser)
+                stream.text.append(token)
+                node = children.get((token, node))
+        except TwinmacError as error:
+            stream.failure, stream.is_abandoned = error, True
+        return in_place
+
+    @cached_property
+    def _float_chooser(self) -> Chooser:
+        return Chooser(self.runner.vocab_size, np.int32, 1)
+
     def _with_guesses(self, pieces: list[Piece]) -> list[Piece]:
-        """The same list, unless some guesses pay. Each answer has an equal share of the rows."""
-        guessing = [it for it in pieces if it.stream.guesser and it.wants_token]
+        """The same list, unless some guesses pay. Each answer has an equal share of the rows.
+
+        Tokens that a schema forces are guesses that cannot fail.
+        """
+        guessing = []
+        for piece in pieces:
+            stream = piece.stream
+            if piece.wants_token and (stream.guesser or stream.picker):
+                forced = stream.picker.forced(stream.text) if stream.picker else []
+                guessing += [(piece, forced)] if forced or stream.guesser else []
         if not (guessing or self._drafter):
             return pieces
-        rows, trees = sum(it.end - it.start for it in pieces), {}
-        for stream, lease, _, end, *_ in guessing:
-            assert stream.guesser
-            limit = min((self.planner.rows - rows) // len(guessing), stream.end - end - 1)
+        rows, chains, trees = sum(it.end - it.start for it in pieces), {}, {}
+        for (stream, lease, _, end, *_), forced in guessing:
+            limit = max(min((self.planner.rows - rows) // len(guessing), stream.end - end - 1), 0)
             if not self.planner.has_room(lease, end + limit):
                 limit = lease.slots - end
-            trees[stream] = stream.guesser.guess(max(limit, 0), rows, len(guessing))
+            if forced:
+                chains[stream] = Guesses(forced[:limit], list(range(min(len(forced), limit))))
+            elif stream.guesser:
+                trees[stream] = stream.guesser.guess(limit, rows, len(guessing))
         if self._drafter:
             self._drafter.improve(trees, self.planner.streams, self._drafts)
+        trees |= chains
         if not any(it.tokens for it in trees.values()):
             return pieces
         return [Piece(*it[:-1], trees.get(it.stream, it.guesses)) for it in pieces]

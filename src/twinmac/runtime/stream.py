@@ -6,13 +6,15 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import NDArray
 
 from twinmac.compiler.batches import Batch
+from twinmac.errors import TwinmacError
 from twinmac.models.rows import Row, text_rows, tree_rows
 from twinmac.perf.usage import Usage
 from twinmac.runtime.guessing import NO_GUESSES, Guesser, Guesses
+from twinmac.runtime.picking import Picker
 from twinmac.runtime.pool import Lease
 from twinmac.runtime.sampling import Sampler
 
-StopReason = Literal["eos", "length", "context", "closed"]
+StopReason = Literal["eos", "length", "context", "stop", "closed"]
 
 
 class Stream:
@@ -25,10 +27,13 @@ class Stream:
         sampler: Sampler | None = None,
         stop_ids: Set[int] = frozenset(),
         new_guesser: Callable[["Stream"], Guesser] | None = None,
+        picker: Picker | None = None,
     ) -> None:
         self.text, self.prompt_length, self.end = list(prompt), len(prompt), end
         self.sampler, self.stop_ids = sampler or Sampler(), stop_ids
-        self.new_guesser = new_guesser
+        self.new_guesser, self.picker = new_guesser, picker
+        self.failure: TwinmacError | None = None
+        """What ended it, and no other."""
         self.guesser: Guesser | None = None
         self.prefill, self.decode = Usage(), Usage()
         self.lease: Lease | None = None
@@ -48,6 +53,13 @@ class Stream:
 
     def has_ended(self) -> bool:
         return self.ends_at(self.published)
+
+    def known_text(self) -> list[int]:
+        """What need not be run, if the pool has it: all before the first row that gives logits."""
+        return self.text[: self.picker.unscored - 1 if self.scores_prompt() and self.picker else -1]
+
+    def scores_prompt(self) -> bool:
+        return self.picker is not None and self.picker.unscored < self.prompt_length
 
     def phase(self) -> Usage:
         """Of the next pass that is planned."""
@@ -79,8 +91,9 @@ class Piece(NamedTuple):
     def rows(self) -> list[Row]:
         """Without their tokens, the last of which may not be known yet."""
         pages, parents = self.lease.pages, self.guesses.parents
+        logits = "all" if self.stream.scores_prompt() else "none"
         rows = text_rows(
-            [0] * (self.end - self.start - self.wants_token), self.start, "none", pages
+            [0] * (self.end - self.start - self.wants_token), self.start, logits, pages
         )
         if self.wants_token:
             rows += tree_rows([0] * (1 + len(parents)), parents, self.end - 1, pages)

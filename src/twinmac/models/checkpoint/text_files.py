@@ -51,13 +51,16 @@ def read_text_spec(folder: Path, config: Settings, vocab_size: int) -> TextSpec:
             f"{folder}: the tokenizer has {size:,} tokens, but the embedding only {vocab_size:,}"
         )
     templates = _templates(folder, loaded.chat_template)
+    generation = Settings.read(folder / "generation_config.json", optional=True)
     spec = TextSpec(
         tokenizer.to_str(),
         templates.get("default"),
         special,
-        _stop_ids(folder, config),
+        _stop_ids(generation, config),
         vocab_size,
         templates.get("tool_use"),
+        _sampling(generation),
+        _stop_strings(generation),
     )
     return with_turn_ends(spec)
 
@@ -104,8 +107,26 @@ def _templates(folder: Path, found: str | dict[str, str] | None) -> dict[str, st
     return templates
 
 
-def _stop_ids(folder: Path, config: Settings) -> tuple[int, ...]:
-    generation = Settings.read(folder / "generation_config.json", optional=True)
+def _sampling(generation: Settings) -> dict[str, Any]:
+    """As in transformers, only the penalty counts without `do_sample`."""
+    kinds, found = {"repetition_penalty": float}, {}
+    if generation.flag("do_sample"):
+        kinds |= {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
+        found = {"temperature": 1.0, "top_k": 50}
+    return found | {
+        key: generation.get(key, it) for key, it in kinds.items() if generation.has(key)
+    }
+
+
+def _stop_strings(generation: Settings) -> tuple[str, ...]:
+    value = generation.values.get("stop_strings") or []
+    strings = value if isinstance(value, list) else [value]
+    if not all(isinstance(it, str) and it for it in strings):
+        generation.refuse("stop_strings", "it must be a text or a list of them")
+    return tuple(strings)
+
+
+def _stop_ids(generation: Settings, config: Settings) -> tuple[int, ...]:
     for settings in (generation, config, config.section("text_config")):
         if settings.has("eos_token_id"):
             value = settings.values["eos_token_id"]

@@ -122,6 +122,13 @@ class ConvertedModel:
             return None
         return TopChoices.from_bytes(self.read("choices"), self.graph.graph.vocab_size)
 
+    @cached_property
+    def offset(self) -> NDArray[np.float32] | None:
+        """A constant, and weights for the first logits. Together they give what all logits lack."""
+        return (
+            np.frombuffer(self.read("offset").tobytes(), "<f4") if "offset" in self.spans else None
+        )
+
     def was_made_from(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.graph != self.graph.graph:
             return False

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
@@ -13,6 +13,9 @@ from twinmac.errors import TwinmacError, require_type
 from twinmac.models.text.chat_template import END_TAG, render, render_chat
 from twinmac.models.text.control_tokens import ControlTokens
 from twinmac.models.text.messages import Messages, plain_data, read_messages
+
+if TYPE_CHECKING:
+    from twinmac.models.text.schemas import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class TextSpec:
     """The rows of the embedding, which may end before the tokenizer's last special token."""
     tool_template: str | None = None
     """Serves in place of `chat_template` where there are tools."""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's defaults, by the names of `generate`'s keywords."""
+    stop_strings: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps(vars(self), sort_keys=True)
@@ -36,7 +42,9 @@ class TextSpec:
     @classmethod
     def from_json(cls, text: str) -> "TextSpec":
         fields = json.loads(text)
-        return cls(**fields | {"stop_ids": tuple(fields["stop_ids"])})
+        return cls(
+            **fields | {it: tuple(fields.get(it, ())) for it in ("stop_ids", "stop_strings")}
+        )
 
 
 class Text:
@@ -92,7 +100,7 @@ class Text:
         return self._embedded(controls.encode(_valid(text)))
 
     def encode_questions(self, questions: Sequence[str]) -> list[list[int]]:
-        """Each as a chat of its own, for the price of one: each call starts a process."""
+        """Each as a chat of its own."""
         chats = [[{"role": "user", "content": question}] for question in questions]
         return [self.encode(text, special_tokens=False) for text in self._render(chats, True)]
 
@@ -109,6 +117,10 @@ class Text:
             }
         return {index for index in ends if index is not None}
 
+    def bytes_of(self, token: int) -> bytes:
+        """An id that only pads the embedding has none."""
+        return self.tokens.bytes_of(token) if self._tokenizer.id_to_token(token) else b""
+
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
@@ -119,6 +131,13 @@ class Text:
     def stream(self, prompt: Sequence[int] = ()) -> "TextStream":
         """Decodes what follows `prompt`, which decides whether it may begin with a space."""
         return TextStream(self, prompt)
+
+    @cached_property
+    def tokens(self) -> "Vocabulary":
+        from twinmac.models.text.schemas import Vocabulary
+
+        sizes = self.spec.vocab_size or 0, self._tokenizer.get_vocab_size()
+        return Vocabulary(self.spec, max(sizes))
 
     @cached_property
     def _controls(self) -> ControlTokens:

@@ -1,7 +1,7 @@
 """A script that renders a chat template as transformers does, under a limit of memory.
 
-It reads `{template, contexts, memory_bytes, seconds}` as JSON and writes a text for each context
-of variables, or exits with the cause. It runs as a process of its own, so that it can be stopped.
+For each line `{template, contexts, memory_bytes, seconds}` it writes a list of texts, one for
+each context, or the cause and exits. It is a process of its own, so that it can be stopped.
 """
 
 import json
@@ -9,9 +9,10 @@ import resource
 import signal
 import sys
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -36,7 +37,8 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **option
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def render(request: dict[str, Any]) -> list[str]:
+@lru_cache(maxsize=8)
+def compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
@@ -45,21 +47,24 @@ def render(request: dict[str, Any]) -> list[str]:
         "raise_exception": raise_exception,
         "strftime_now": lambda form: datetime.now().strftime(form),
     }
-    template = environment.from_string(request["template"], functions)
-    return [template.render(context) for context in request["contexts"]]
+    return environment.from_string(source, functions)
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    resource.setrlimit(resource.RLIMIT_AS, (request["memory_bytes"],) * 2)
-    # The kernel ends the process, even inside one long operation or after its parent has gone.
-    signal.setitimer(signal.ITIMER_PROF, request["seconds"])
-    try:
-        sys.stdout.write(json.dumps(render(request)))
-    except MemoryError:
-        sys.exit(f"it needs more than {request['memory_bytes'] >> 20} MiB of memory")
-    except Exception as error:  # A template can raise anything.
-        sys.exit(str(error) or type(error).__name__)
+    for line in sys.stdin:
+        request = json.loads(line)
+        resource.setrlimit(resource.RLIMIT_AS, (request["memory_bytes"],) * 2)
+        # The kernel ends the process, even inside one long operation or after its parent has gone.
+        signal.setitimer(signal.ITIMER_PROF, request["seconds"])
+        try:
+            texts = list(map(compiled(request["template"]).render, request["contexts"]))
+            print(json.dumps(texts), flush=True)
+        except MemoryError:
+            return print(f" it needs more than {request['memory_bytes'] >> 20} MiB of memory")
+        except Exception as error:  # A template can raise anything.
+            cause = " ".join((str(error) or type(error).__name__).split())[:300]
+            return print("", cause.encode("ascii", "backslashreplace").decode())
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 if __name__ == "__main__":

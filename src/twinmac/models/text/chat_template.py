@@ -1,13 +1,16 @@
 """Rendering a checkpoint's chat template, which is a stranger's program."""
 
+import atexit
 import copy
 import json
+import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from twinmac.errors import TwinmacError
@@ -72,7 +75,7 @@ def _cut_at_tag(rendered: str) -> str:
 
 
 def render(template: str, contexts: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The text for each set of variables, from Jinja's sandbox in one short-lived process."""
+    """The text for each set of variables, from Jinja's sandbox in a process of its own."""
     request = json.dumps(
         {
             "template": template,
@@ -81,15 +84,57 @@ def render(template: str, contexts: Sequence[Mapping[str, Any]]) -> list[str]:
             "seconds": LIMIT_SECONDS,
         }
     ).encode()
-    result = subprocess.run(
-        [sys.executable, _RENDERER], input=request, capture_output=True, check=False
-    )
-    if result.returncode == -signal.SIGPROF:
+    reply, status = _renderer.ask(request)
+    if status == -signal.SIGPROF:
         cause = f"it ran for more than {LIMIT_SECONDS:g} s"
-    elif result.returncode:
-        cause = " ".join(result.stderr.decode(errors="replace").split())[:300]
-    elif len(result.stdout) > 2 * len(request) + LIMIT_ADDED_BYTES:
+    elif not reply.startswith(b"["):
+        cause = " ".join(reply.decode(errors="replace").split())[:300] or "it was killed"
+    elif len(reply) > 2 * len(request) + LIMIT_ADDED_BYTES:
         cause = f"it added more than {LIMIT_ADDED_BYTES >> 20} MiB of text"
     else:
-        return json.loads(result.stdout)
+        return json.loads(reply)
     raise TwinmacError(f"the model's chat template failed: {cause}")
+
+
+class _Renderer:
+    """Its process stays until it fails, since starting one takes far longer than rendering."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+        atexit.register(self._end)
+
+    def ask(self, request: bytes) -> tuple[bytes, int | None]:
+        """Its line of reply, and its exit status if that was not a list."""
+        with self._turn:
+            if not self._process or self._process.poll() is not None:
+                # In a session of its own, Ctrl-C at the terminal does not reach it.
+                command, pipe = [sys.executable, _RENDERER], subprocess.PIPE
+                self._process = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, start_new_session=True
+                )
+            process, reply = self._process, b""
+            assert process.stdin and process.stdout
+            try:
+                with suppress(BrokenPipeError):
+                    process.stdin.write(request + b"\n")
+                    process.stdin.flush()
+                reply = process.stdout.readline()
+                return reply, None if reply.startswith(b"[") else process.wait()
+            finally:
+                if not reply.startswith(b"["):
+                    self._end()
+
+    def _end(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            with suppress(BrokenPipeError), process:
+                pass
+
+    def _forget(self) -> None:
+        self._turn = Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+
+_renderer = _Renderer()

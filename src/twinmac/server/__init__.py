@@ -1,0 +1,1 @@
+"""The OpenAI API over HTTP. `serve.py` is the way in."""
