@@ -170,7 +170,13 @@ def _script(top: str) -> list[str]:
         "memory_map; opt_expr -full; opt_clean; opt_dff",
         "techmap -map +/techmap.v -map +/xilinx/arith_map.v -D LUT_SIZE=6",
         "opt_expr; opt_merge; opt_dff; opt_clean",
-        stages("map_cells", "finalize"),
+        stages("map_cells", "map_ffs"),
+        # Later releases map with ABC9 instead, and 0.69 then stops on an assertion.
+        "dfflegalize -cell $_DFFE_?P?P_ 01 -cell $_SDFFE_?P?P_ 01 -cell $_DLATCH_?P?_ 01",
+        "opt_expr -mux_undef -noclkinv; abc -luts 2:2,3,6:5; clean",
+        "techmap -map +/xilinx/ff_map.v; xilinx_srl -fixed -minlen 3",
+        "techmap -map +/xilinx/lut_map.v -map +/xilinx/cells_map.v -D LUT_WIDTH=6",
+        "xilinx_dffopt; opt_lut_ins -tech xilinx",
         "opt_merge -share_all t:INV",  # it makes one for each flip-flop with an active-low reset
         "opt_clean; json -o netlist.json",
     ]

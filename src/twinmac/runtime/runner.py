@@ -61,6 +61,9 @@ class Runner(ABC):
         """The most rows of prompts, up to that position, in a pass that others are waiting for."""
         return self.max_tokens(ANYWHERE)
 
+    def prepare_copies(self) -> None:  # noqa: B027
+        """Do now what the first would otherwise take."""
+
     def copy_pages(self, copies: list[Copy]) -> list[Outcome]:
         """Make some copies, and clear their list. Returns any runs that this took."""
         runs = [self.copy_page(*it) for it in copies]
@@ -123,6 +126,9 @@ class DeviceRunner(Runner):
 
     def prompt_rows(self, position: int) -> int:
         return self.prices.prompt_rows(position)
+
+    def prepare_copies(self) -> None:
+        self.device.prepare(*self.compiled.page_copy(0, 0), False)
 
     def copy_page(self, source: int, target: int) -> Outcome:
         program, arguments = self.compiled.page_copy(source, target)

@@ -175,6 +175,8 @@ class Scheduler:
         self._under_way, following.follows = following, follows
 
     def _prepare(self, pieces: list[Piece]) -> _Pass:
+        if self.planner.pool.copies:
+            self.runner.prepare_copies()
         batch, usages = batch_of(pieces), [it.stream.phase() for it in pieces]
         return _Pass(pieces, batch, self.runner.prepare(batch, usages[0].trace), usages)
 

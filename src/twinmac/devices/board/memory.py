@@ -108,7 +108,7 @@ class DmaMemory:
                 pool.taken[offset] = offset + needed
                 return DmaBuffer(pool, offset, size_bytes)
 
-        cure = "use a smaller model or --context"
+        cure = "use a smaller model, --context or --pool"
         if HIGH_POOL not in self._pools:
             cure += f", or add {HIGH_POOL.size_bytes >> 20} MiB with `install.sh --large`"
         raise TwinmacError(
