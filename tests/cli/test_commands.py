@@ -17,8 +17,8 @@ def test_run_streams_the_answer_and_keeps_statistics_apart(twinmac, converted):
     result = twinmac("run", converted, "Hi", "--max-tokens", 9, *flags)
     answer = package.load(converted).generate("Hi", 9, **sampling).finish()
     assert (result.status, result.out) == (0, answer.text + "\n")
-    assert f"{answer.decode.cycles:,} cycles" in result.err
-    assert "from the cycle model; rates at the 300 MHz design target" in result.err
+    assert f"decode {answer.decode.figures(300)['tokens_per_s']:,.1f} (" in result.err
+    assert "cycle model at 300 MHz" in result.err
 
 
 def test_run_gives_json(twinmac, converted, tmp_path):
@@ -35,14 +35,14 @@ def test_run_prints_the_same_words_on_the_rtl(twinmac, converted):
     command = "run", converted, "Hi", "--max-tokens", 3, "--hardware", "tiny", "--context", 64
     rtl = twinmac(*command, "--backend", "rtl")
     assert (rtl.status, rtl.out) == (0, twinmac(*command).out)
-    assert "counted in RTL simulation" in rtl.err
+    assert "simulated RTL" in rtl.err
 
 
 def test_run_on_the_float_backend_reports_no_cycles(twinmac, checkpoint):
     result = twinmac("run", checkpoint, "Hi", "--max-tokens", 3, "--backend", "float")
     assert result.status == 0
-    assert re.search(r" \+ 3 tokens in .* cycle model at 300 MHz: prefill .* decode", result.err)
-    assert "cycles" not in result.err
+    assert " + 3 tokens in " in result.err
+    assert "MHz" not in result.err
 
 
 def test_a_prompt_file_from_windows_reads_like_the_argument(twinmac, converted, tmp_path):

@@ -89,7 +89,7 @@ def test_force_replaces_a_plain_file_and_a_checkpoint_may_hold_its_conversion(tw
 
 
 def test_a_file_that_appears_during_the_work_is_kept(twinmac, toy, monkeypatch):
-    def convert(_, scratch, __):
+    def convert(_, scratch, *__):
         scratch.write_text("converted")
         Path("out").write_text("mine")
 

@@ -128,6 +128,11 @@ def test_forced_tokens_go_through_as_a_batch(checkpoint, converted, backend):
     assert answer.text == f'"{"x" * 50}"' and answer.prefill.passes + answer.decode.passes <= 3
 
 
+def test_a_control_token_that_a_schema_spells_stays_text(model):
+    value = {"<|turn|>": "a<|end|><|end|>b"}
+    assert json.loads(model.generate(PROMPT, json_schema={"const": value}).finish().text) == value
+
+
 def test_a_schema_that_fails_midway_fails_only_its_own_answer(model, monkeypatch):
     def too_complex(*_):
         raise TwinmacError("too complex")

@@ -1,8 +1,11 @@
 """Many answers on one device."""
 
 import gc
+import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -109,7 +112,8 @@ def test_so_it_has_with_a_window_or_learned_positions(tmp_path, own_cache, famil
         serve(model, waiting, expected, 5)
 
 
-def test_so_it_has_on_the_rtl(converted):
+def test_so_it_has_on_the_rtl(converted, monkeypatch):
+    monkeypatch.setattr(PriceList, "on_board", lambda *_: np.linspace(1, 1.1, 9))  # Rows are cheap.
     waiting = list(requests(0, 5, 16, 8))
     for number, request in enumerate(waiting):  # Each is about to need a second page.
         request["prompt"] = (TOKENS[:50] + request["prompt"] * 9)[: 58 + number]
@@ -119,7 +123,7 @@ def test_so_it_has_on_the_rtl(converted):
     with twinmac.load(converted, "rtl", "tiny", context=128, pool=192, draft=converted) as model:
         events = watch(model)
         serve(model, waiting, expected, 1)
-    assert all(events[it] for it in ("shared passes", "copies", "pauses", "trees"))
+    assert (+events).keys() == {"shared passes", "copies", "pauses", "trees"}
 
 
 def test_the_float_backend_shares_passes_and_prefixes_too(checkpoint, own_cache):
@@ -172,7 +176,7 @@ def test_an_answer_that_is_dropped_or_closed_gives_up_its_rows_and_pages(model):
 
 
 def test_page_tables_that_outgrow_the_registers_make_streams_wait(converted, monkeypatch):
-    monkeypatch.setattr(planner, "TABLE_ENTRIES", 8)
+    monkeypatch.setattr(planner, "TABLE_ENTRIES", 7)
     waiting = [{"prompt": [*TOKENS[:180], it], "max_tokens": 30} for it in range(5, 10)]
     with twinmac.load(converted, streams=8) as model:
         expected, entries = [alone(model, it) for it in waiting], []
@@ -185,7 +189,7 @@ def test_page_tables_that_outgrow_the_registers_make_streams_wait(converted, mon
         model.device_runner.prepare = preparing
         answers = [model.generate(**it) for it in waiting]
         assert [it.finish().token_ids for it in answers] == expected
-    assert 4 < max(entries) <= 8
+    assert 4 < max(entries) <= 7
 
 
 def test_threads_that_each_read_an_answer_share_passes(converted):
@@ -194,6 +198,59 @@ def test_threads_that_each_read_an_answer_share_passes(converted):
         expected, events = [alone(model, it) for it in waiting], watch(model)
         found = threads.map(lambda it: model.generate(**it).finish().token_ids, waiting)
         assert list(found) == expected and events["shared passes"]
+
+
+def test_ctrl_c_at_any_line_of_the_scheduler_changes_no_answer(converted):
+    waiting = list(requests(3, 4, 140, 9))
+    files = tuple(f"runtime/{it}.py" for it in ("scheduler", "planner", "pool", "stream"))
+
+    def trace(frame, event, _):
+        nonlocal countdown
+        if not frame.f_code.co_filename.endswith(files) or frame.f_code.co_name == "_turn":
+            return None
+        if event == "line" and not (countdown := countdown - 1):
+            raise KeyboardInterrupt
+        return trace
+
+    with twinmac.load(converted, context=256, pool=320) as model:
+        expected, interrupts = [alone(model, it) for it in waiting], 0
+        for lines in range(1, 3000, 7):
+            model.scheduler.forget()
+            answers, countdown = [model.generate(**it) for it in waiting], lines
+            sys.settrace(trace)
+            try:
+                answers[0].finish(), answers[-1].finish()
+            except KeyboardInterrupt:
+                interrupts += 1
+            finally:
+                sys.settrace(None)
+            for _ in range(100):
+                model.scheduler.step()
+            assert all(it._stream.has_ended() for it in answers)
+            assert [it.finish().token_ids for it in answers] == expected
+    assert interrupts > 100
+
+
+def test_logits_need_not_wait_for_another_threads_answer(model):
+    answer, finish = (
+        model.generate([5], 400, ignore_eos=True, speculation=False),
+        model.device_runner.finish,
+    )
+
+    def waiting():
+        while len(answer.token_ids) == 5 and not (model.scheduler._urgent or lengths):
+            time.sleep(0.001)
+        if model.scheduler._driver == get_ident() == me:
+            lengths.append(len(answer._stream.text))
+        return finish()
+
+    lengths, me, model.device_runner.finish = [], get_ident(), waiting
+    with ThreadPoolExecutor(1) as threads:
+        done = threads.submit(answer.finish)
+        while not answer.token_ids:
+            time.sleep(0.001)
+        model.logits([1, 2])
+        assert len(done.result().token_ids) == 400 and lengths[0] < 10
 
 
 def test_a_prompt_alone_runs_in_full_batches_and_beside_an_answer_in_pieces(model):

@@ -48,14 +48,15 @@ def serving(path, key=None, **options):
         server = new_server(application(model, (), key, is_local=True))
         listener.listen()
         served = Served(model, listener.getsockname()[1], key)
-        thread = Thread(target=server.run, args=([listener],))
+        thread = Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             yield served
         finally:
             served.client.close()
             server.should_exit = True
-            thread.join()
+            thread.join(120)
+            assert not thread.is_alive()
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,12 @@ import pytest
 from scipy.special import log_softmax
 
 from tests.random_checkpoint import CHAT_TEMPLATE, write_checkpoint
+from twinmac.server.replies import Reply
+from twinmac.server.requests import ChatRequest
+from twinmac.server.tools import Calling
 
 SCHEMA = {
+    "$schema": "http://json-schema.org/draft-04/schema#",
     "type": "object",
     "properties": {"city": {"enum": ["Lima", "Oslo"]}, "days": {"$ref": "#/$defs/few"}},
     "required": ["city", "days"],
@@ -188,6 +192,8 @@ def test_a_forced_call_fits_its_schema_on_a_random_model(served, choice):
         (f"<tool_call>[{CALL}]</tool_call>", None, 1),
         (f"<tool_call>{CALL}", None, 1),
         (CALL.replace("arguments", "parameters"), None, 1),
+        (f"<tool_call>?</tool_call>\n<tool_call>{CALL}</tool_call>", "<tool_call>?</tool_call>", 1),
+        ('{"name": "time", "age": 3}', '{"name": "time", "age": 3}', 0),
         ('{"name": "unknown"}', '{"name": "unknown"}', 0),
         ("a <tool_call>{oops</tool_call> b <tool", "a <tool_call>{oops</tool_call> b <tool", 0),
     ],
@@ -218,6 +224,15 @@ def test_calls_obey_none_parallel_and_strict(served, script):
         "parameters": {"properties": {"days": {"maximum": 9}}},
     }
     assert calls(both_ways(served, tools=[{"type": "function", "function": strict}])) == []
+
+
+def test_a_top_p_of_zero_is_greedy(served):
+    assert served.chat(top_p=0, temperature=1).choices == served.chat().choices
+
+
+def test_prose_that_begins_with_a_bracket_is_not_held_back():
+    reply = Reply(Calling(ChatRequest(messages=[{}], tools=TOOLS)), "")
+    assert [reply.feed(it, False) for it in ("[", "1] A")] == [[], [{"content": "[1] A"}]]
 
 
 def test_thinking_comes_back_apart(served, script):

@@ -129,10 +129,11 @@ def test_a_full_queue_gives_503_and_a_client_that_leaves_frees_its_place(served,
     assert max(len(it.text) for it in streams) < 100 and served.complete().choices
 
 
-def test_a_client_that_stops_reading_is_dropped(served, monkeypatch, capsys):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.2)
+def test_a_client_that_stops_reading_is_dropped(serve, converted, monkeypatch, capsys):
+    """And the server then ends, which it does only when it has no connection left."""
+    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.5)
     body = json.dumps(LONG | {"n": 32, "logprobs": 20, "temperature": 1}).encode()
-    with socket.socket() as client:
+    with socket.socket() as client, serve(converted, streams=32) as served:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(("127.0.0.1", served.port))
         head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"

@@ -28,13 +28,14 @@ class Planner:
 
     def plan(self) -> list[Piece]:
         """The answers that are being written come first, and prompts get the rows that are left."""
-        while self.arrivals:
-            self.streams.append(self.arrivals[0])
+        while self.arrivals:  # Ctrl-C between the two steps must neither lose one nor double it.
+            if self.streams[-1:] != [self.arrivals[0]]:
+                self.streams.append(self.arrivals[0])
             self.arrivals.popleft()
         pieces, readers = [], []
         for stream in list(self.streams):
             length = len(stream.text) + stream.awaited
-            if stream.is_abandoned or length >= stream.end or stream.ends_at(len(stream.text)):
+            if stream.is_over():
                 self._retire(stream)
             elif (lease := stream.lease) and self._make_room(stream, lease, length):
                 if stream.is_reading:
@@ -57,7 +58,6 @@ class Planner:
     def forget(self) -> None:
         """Trust no page, and no plan."""
         self.pool = Pool(self._runner.pages)
-        self.streams = list(dict.fromkeys(self.streams))
         for stream in self.streams:
             stream.lease, stream.awaited = None, 0
 
@@ -86,7 +86,7 @@ class Planner:
     def _admit(self) -> Stream | None:
         """The first that waits, if a page is then left for each of the others to grow into."""
         running = len(self._running())
-        stream = next((it for it in self.streams if not it.lease), None)
+        stream = next((it for it in self.streams if not (it.lease or it.is_over())), None)
         if not stream or running >= self._most_running or stream.awaited:
             return None
         if ceil_div(len(stream.text), PAGE_SLOTS) + running <= self._table_room():
@@ -113,6 +113,7 @@ class Planner:
 
     def _retire(self, stream: Stream) -> None:
         self._pause(stream)
-        if not stream.awaited:  # If that pass were to fail, the stream would need another.
+        # Until its last token is out, an error would have to find it here.
+        if not stream.awaited and stream.published == len(stream.text):
             self.streams.remove(stream)
             stream.guesser = None

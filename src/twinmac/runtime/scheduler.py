@@ -63,6 +63,7 @@ class Scheduler:
         self._changed = Condition()
         self._driver: int | None = None
         """The thread that has the device."""
+        self._urgent: set[int] = set()
         self._is_closed = False
         self.usage = Usage()
         """Of all the passes for answers."""
@@ -108,13 +109,21 @@ class Scheduler:
                 self._is_closed = True
 
     @contextmanager
-    def _turn(self, unless: Callable[[], bool] = _never) -> Iterator[bool]:
-        """After an error or Ctrl-C, wherever it came, the streams go on from their texts alone."""
-        me = get_ident()
+    def _turn(self, unless: Callable[[], bool] | None = None) -> Iterator[bool]:
+        """Those who come without an `unless` go first, or passes would never let them in.
+
+        After an error or Ctrl-C, wherever it came, the streams go on from their texts alone.
+        """
+        me, is_needless = get_ident(), unless or _never
+
+        def may_go() -> bool:
+            return self._driver is None and not (unless and self._urgent)
+
         try:
             with self._changed:
-                self._changed.wait_for(lambda: self._driver is None or unless())
-                self._driver = self._driver if unless() else me
+                self._urgent |= set() if unless else {me}
+                self._changed.wait_for(lambda: may_go() or is_needless())
+                self._driver = me if may_go() and not is_needless() else self._driver
             if self._driver == me and self._is_closed:
                 raise TwinmacError("the model was closed: read an answer to its end before that")
             yield self._driver == me
@@ -124,8 +133,9 @@ class Scheduler:
             raise
         finally:
             with self._changed:
-                if self._driver == me:
-                    self._driver = None
+                if self._driver == me or me in self._urgent:
+                    self._driver = None if self._driver == me else self._driver
+                    self._urgent.discard(me)
                     self._changed.notify_all()
 
     def _forget(self) -> None:

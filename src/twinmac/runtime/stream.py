@@ -51,6 +51,11 @@ class Stream:
         is_stop = length > self.prompt_length and self.text[length - 1] in self.stop_ids
         return is_stop or length >= self.end
 
+    def is_over(self) -> bool:
+        """Whether it needs no pass beyond any that is under way."""
+        length = len(self.text)
+        return self.is_abandoned or length + self.awaited >= self.end or self.ends_at(length)
+
     def has_ended(self) -> bool:
         return self.ends_at(self.published)
 

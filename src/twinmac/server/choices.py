@@ -1,5 +1,6 @@
 """One answer of a request, in the API's two forms. `next` gives chunks, and `whole` joins them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from twinmac.models.text import Text
@@ -137,6 +138,13 @@ class TextChoice(Choice):
         logprobs = parts[0] and {key: [x for it in parts for x in it[key]] for key in parts[0]}
         return self._chunk(logprobs, self.finish_reason, text="".join(it["text"] for it in chunks))
 
+    def _by_spelling(self, logprobs: Iterable[tuple[int, float]]) -> dict[str, float]:
+        """Of two tokens that are spelt alike, the first."""
+        spelt: dict[str, float] = {}
+        for token, logprob in logprobs:
+            spelt.setdefault(self._spelling(token)[0], logprob)
+        return spelt
+
     def _logprobs(self, scores: list[Score]) -> dict[str, list[Any]] | None:
         if not self._has_scores:
             return None
@@ -148,6 +156,6 @@ class TextChoice(Choice):
         return {
             "tokens": [self._spelling(it.token)[0] for it in scores],
             "token_logprobs": [it.logprob for it in scores],
-            "top_logprobs": [{self._spelling(token)[0]: p for token, p in it} for it in tops],
+            "top_logprobs": list(map(self._by_spelling, tops)),
             "text_offset": offsets,
         }

@@ -3,6 +3,7 @@
 Qwen and SmolLM2 put a call between tags. Llama writes its JSON and nothing else.
 """
 
+import re
 import secrets
 from typing import Any
 
@@ -10,6 +11,8 @@ from twinmac.models.text.marks import split_at_mark
 from twinmac.server.tools import CALL_END, CALL_START, Calling
 
 THINKING_START, THINKING_END = "<think>", "</think>"
+
+_MAY_BE_A_CALL = re.compile(r'[\s\[]*($|{\s*($|"))')
 
 Delta = dict[str, Any]
 
@@ -85,12 +88,17 @@ class Reply:
                     True,
                 )
                 return self._deltas(calls)
+        spoilt, _, rest = self._held.partition(CALL_END)
+        if rest.lstrip().startswith(CALL_START):
+            self._held, self._state = rest, self._content
+            return [{"content": CALL_START + spoilt + CALL_END}]
         return [{"content": CALL_START + self._held}] if self._is_last else []
 
     def _bare_call(self) -> list[Delta]:
         if self._is_last and (calls := self._calling.calls_in(self._held)):
             return self._deltas(calls)
-        self._state = self._content if self._is_last else self._bare_call
+        if self._is_last or not _MAY_BE_A_CALL.match(self._held):
+            self._state = self._content
         return []
 
     def _arguments(self) -> list[Delta]:

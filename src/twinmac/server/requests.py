@@ -59,6 +59,7 @@ class Request(_Strict):
         """`generate`'s keywords, for each of the `n` answers to a prompt."""
         shared = {name: getattr(self, name) for name in _SAMPLING}
         shared["top_k"] = self.top_k and max(self.top_k, 0)
+        shared |= {"top_p": 1, "top_k": 1} if self.top_p == 0 else {}
         shared["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         seed = secrets.randbits(63) if self.seed is None else self.seed
         return [shared | {"seed": (seed + it) % 2**64} for it in range(self.n)]

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from twinmac.errors import TwinmacError, require_range
 from twinmac.host.progress import say
 from twinmac.runtime.model import Model
+from twinmac.server import exchange
 from twinmac.server.encoding import json_response
 from twinmac.server.engine import Engine
 from twinmac.server.errors import ApiError
@@ -93,6 +94,10 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Closing alone would wait for ever for a client that does not read.
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * exchange.PATIENCE_SECONDS)
+    )
     try:
         listener.bind((host, port))
     except OSError as error:

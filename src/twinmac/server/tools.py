@@ -48,6 +48,8 @@ class Calling:
         with suppress(Exception):  # The validator raises what it likes for a bad schema.
             found, calls = json.loads(text), []
             for call in found if isinstance(found, list) else [found]:
+                if call.keys() - {"type", "name", "arguments", "parameters"}:
+                    return []
                 function = self.functions[call["name"]]
                 arguments = call.get("arguments", call.get("parameters", {}))
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -116,7 +118,9 @@ def _arguments(function: Function) -> dict[str, Any]:
 
 def _rooted(schema: dict[str, Any], name: str) -> dict[str, Any]:
     """Its references to `#` still mean itself, inside another schema."""
-    return {"$id": f"urn:twinmac:{name}"} | schema
+    return {"$id": f"urn:twinmac:{name}"} | {
+        key: it for key, it in schema.items() if key != "$schema"
+    }
 
 
 def _call(function: Function, number: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,14 @@ class Vocabulary:
             grammar = LLMatcher.grammar_from_json_schema(text, overrides=_OPTIONS)
         except ValueError as error:
             raise TwinmacError(f"the JSON schema cannot be used: {error}") from None
-        return Matcher(LLMatcher(self._tokens, grammar, log_level=0), self._tokens.vocab_size)
+        return Matcher(LLMatcher(self._tokens, grammar, log_level=0), self._tokens)
 
 
 class Matcher:
     """Follows one answer, which may only grow."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._start, self._size = matcher, size
+    def __init__(self, matcher: LLMatcher, tokens: LLTokenizer) -> None:
+        self._start, self._tokens = matcher, tokens
         self.restart()
         self._require_sound("cannot be used")
 
@@ -65,11 +66,16 @@ class Matcher:
         """The tokens that must come next."""
         self._matcher.consume_tokens(list(answer[self._length :]))
         self._length = len(answer)
-        return self._matcher.compute_ff_tokens()
+        tokens = self._matcher.compute_ff_tokens()
+        plain = list(takewhile(lambda it: not self._tokens.is_special_token(it), tokens))
+        if tokens and not plain:  # The schema spells a control token, which must stay text.
+            text = self._matcher.compute_ff_bytes().decode(errors="ignore")
+            return self._tokens.greedy_tokenize(text)[:1]
+        return plain
 
     def allowed(self, answer: Sequence[int]) -> NDArray[np.bool_]:
         if forced := self.forced(answer):
-            mask = np.zeros(self._size, np.bool_)
+            mask = np.zeros(self._tokens.vocab_size, np.bool_)
             mask[forced[0]] = True
             return mask
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
