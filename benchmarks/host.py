@@ -15,7 +15,7 @@ import json
 import os
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,7 +80,7 @@ def record_trees(model: Model, sampler: Sampler) -> tuple[list[list[int]], list[
     """Some prompts, and the BF16 logits of each pass of their answers."""
     questions = json.loads((TEXTS / "questions.json").read_bytes())["held out"][:5]
     prompts, passes, runner = [model.encode(it) for it in questions], [], model.device_runner
-    finish = runner.finish
+    finish, options = runner.finish, {"temperature": sampler.temperature, "top_k": sampler.top_k}
 
     def keeping() -> Outcome:
         outcome = finish()
@@ -90,7 +90,7 @@ def record_trees(model: Model, sampler: Sampler) -> tuple[list[list[int]], list[
     with patch.object(runner, "finish", keeping):
         for prompt in prompts:
             model.scheduler.forget()
-            model.generate(prompt, TOKENS // 2, speculation="device", **asdict(sampler)).finish()
+            model.generate(prompt, TOKENS // 2, speculation="device", **options).finish()
     return prompts, passes
 
 
@@ -130,6 +130,7 @@ def measure(model: Model, vocab_size: int, root: Path, pass_s: float) -> dict[st
             figures[name] = scheduler.finish(streams[0]).decode
 
         stops = model.text.stop_ids
+        runner.prices.on_device(TOKENS)  # Compiles the routines, as a guesser's own prices would.
         knowledge = Knowledge(
             real.choices, model.device_runner.prices, [converted.graph.graph], stops
         )
@@ -148,7 +149,7 @@ def measure(model: Model, vocab_size: int, root: Path, pass_s: float) -> dict[st
                 stream = Stream(ids, len(ids) + TOKENS // 2, SAMPLERS[name], stops, new_guesser)
                 scheduler = Scheduler(runner, 1)
                 scheduler.finish(scheduler.submit(stream))
-                if number > 1:  # The first bring the routines and the commonest embeddings.
+                if number > 1:  # The first bring the commonest embeddings.
                     figures[f"a tree, {name}"] += stream.decode
     return {name: it.host_seconds / it.passes * 1e6 for name, it in figures.items()}
 

@@ -20,7 +20,7 @@ EMULATOR_BATCH, EMULATOR_ROW = 0.35, 0.22
 _POSITIONS = 256
 
 Prices = NDArray[np.float64]
-"""In core clocks, by the number of rows. No rows cost nothing."""
+"""By the number of rows."""
 Tariff = Callable[["PriceList", int], Prices]
 """One of its methods that say what a backend pays."""
 
@@ -33,7 +33,7 @@ class PriceList:
         self._known: dict[tuple[str, int], Prices] = {}
 
     def on_device(self, position: int) -> Prices:
-        """The NPU's own clocks, for rows that end at a position."""
+        """The NPU's own core clocks, for rows that end at a position."""
         key = "device", round_up(position, _POSITIONS)
         if key not in self._known:
             compiled = self._compiled
@@ -54,13 +54,12 @@ class PriceList:
         return self._known[key]
 
     def on_emulator(self, position: int) -> Prices:
-        """Its wall time, counted in the clocks of a plain pass."""
-        key = "emulator", round_up(position, _POSITIONS)
+        """Its wall time, in bytes of weights. That needs no program, so it costs none of it."""
+        key = "emulator", 0
         if key not in self._known:
-            clocks = self.on_device(position)
-            more = np.arange(len(clocks)) - 1
-            wall = clocks[1] * (1 + EMULATOR_BATCH * (more > 0) + EMULATOR_ROW * more)
-            self._known[key] = np.maximum(clocks, wall)
+            size = sum(self._compiled.graph.sections.values())
+            more = np.arange(self._compiled.max_tokens(ANYWHERE) + 1) - 1
+            self._known[key] = size * (1 + EMULATOR_BATCH * (more > 0) + EMULATOR_ROW * more)
         return self._known[key]
 
     def prompt_rows(self, position: int) -> int:
