@@ -12,6 +12,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.reported import plant
+
 SPECIAL_TOKENS = ["<|begin|>", "<|end|>", "<|turn|>"]
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -32,6 +34,15 @@ _DECODER = _COMMON | {
     "rope_theta": 5000.0,
     "tie_word_embeddings": False,
 }
+_LFM = _DECODER | {"num_hidden_layers": 3, "rms_norm_eps": None, "norm_eps": 2e-5}
+_MULTIPLIERS = {
+    "embedding_multiplier": 6,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+_GEMMAS = ("gemma2", "gemma3", "gemma4")
+_OFFSET_GAINS = ("gemma2", "gemma3")
 CONFIGS = {
     "llama": _DECODER | {"model_type": "llama"},
     "qwen2": _DECODER
@@ -63,8 +74,86 @@ CONFIGS = {
         "n_positions": 512,
         "tie_word_embeddings": True,
     },
+    "mistral": _DECODER | {"model_type": "mistral", "sliding_window": 20},
+    "ministral3": _DECODER
+    | {
+        "model_type": "ministral3",
+        "head_dim": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 5000.0,
+            "factor": 32.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.2,
+        },
+    },
+    "phi3": _DECODER
+    | {
+        "model_type": "phi3",
+        "hidden_size": 80,
+        "partial_rotary_factor": 0.6,
+        "original_max_position_embeddings": 512,
+        "sliding_window": 40,
+    },
+    "smollm3": _DECODER | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "granite": _DECODER | _MULTIPLIERS | {"model_type": "granite"},
+    "granite4": _DECODER
+    | _MULTIPLIERS
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 90,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+    },
+    "olmo2": _DECODER | {"model_type": "olmo2"},
+    "gemma2": _DECODER
+    | {
+        "model_type": "gemma2",
+        "head_dim": 40,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 20,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 4.0,
+        "tie_word_embeddings": True,
+    },
+    "gemma4": _DECODER
+    | {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "head_dim": 40,
+        "global_head_dim": 80,
+        "sliding_window": 20,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": 300,
+        "final_logit_softcapping": 5.0,
+        "tie_word_embeddings": True,
+    },
+    "lfm2": _LFM
+    | {
+        "model_type": "lfm2",
+        "full_attn_idxs": [1],
+        "block_ff_dim": 130,
+        "block_multiple_of": 32,
+    },
+    "lfm3": _LFM
+    | {
+        "model_type": "lfm3",
+        "num_hidden_layers": 4,
+        "layer_types": ["conv", "sliding_attention", "full_attention", "conv"],
+        "head_dim": 24,
+        "sliding_window": 20,
+    },
 }
 FAMILIES = tuple(CONFIGS)
+FIRST_FAMILIES = FAMILIES[:5]
+"""Those in which `k_bias` and `residual_outliers` can be planted."""
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 _GPT2_KEYS = {
@@ -85,6 +174,7 @@ def write_checkpoint(
     shards=1,
     k_bias=0.0,
     residual_outliers=1.0,
+    as_reported=False,
     chat_template=CHAT_TEMPLATE,
     **overrides,
 ):
@@ -94,6 +184,7 @@ def write_checkpoint(
     needs a vocabulary of 270. `k_bias` is planted in one channel of each layer's K bias, which
     it turns on. `residual_outliers` is the size of `OUTLIER_CHANNELS` in the residual stream,
     where the rest are about 1; as in trained models, the gains of the norms turn them down.
+    `as_reported` plants what is known of the family's real weights, from `tests.reported`.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -102,11 +193,13 @@ def write_checkpoint(
     elif k_bias and family != "qwen2":
         overrides["attention_bias"] = True
     config = {k: v for k, v in (CONFIGS[family] | overrides).items() if v is not None}
+    if family not in FIRST_FAMILIES:
+        config["pad_token_id"] = 2  # Their defaults lie beyond this vocabulary.
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(folder, chat_template)
 
     shapes = _gpt2_shapes(config) if family == "gpt2" else _decoder_shapes(family, config)
-    if not config.get("tie_word_embeddings", family in ("gemma3", "gpt2")):
+    if not config.get("tie_word_embeddings", family in (*_GEMMAS, "gpt2")):
         shapes["lm_head.weight"] = next(iter(shapes.values()))
 
     def tensor(name):
@@ -115,6 +208,8 @@ def write_checkpoint(
             _plant_k_bias(name, values, k_bias)
         if residual_outliers != 1:
             _plant_residual_outliers(family, name, values, residual_outliers)
+        if as_reported:
+            plant(family, name, values, config)
         return values.astype(DTYPES[dtype])
 
     files = {}
@@ -149,34 +244,105 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 
 def _decoder_shapes(family, config):
-    hidden, ffn = config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
-    size = config.get("head_dim", hidden // heads)
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
+    for layer in range(layers):
+        own = (_lfm_layer if family.startswith("lfm") else _layer)(family, config, layer)
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
+    if size := config.get("hidden_size_per_layer_input"):
+        shapes["model.embed_tokens_per_layer.weight"] = (config["vocab_size"], layers * size)
+        shapes["model.per_layer_model_projection.weight"] = (layers * size, hidden)
+        shapes["model.per_layer_projection_norm.weight"] = (size,)
+    final = "embedding_norm" if family.startswith("lfm") else "norm"
+    return shapes | {f"model.{final}.weight": (hidden,)}
+
+
+def _named(linears, norms, biased=()):
+    shapes = {f"{name}.weight": shape for name, shape in linears.items()}
+    shapes |= {f"{name}.bias": linears[name][:1] for name in biased}
+    return shapes | {f"{name}.weight": (length,) for name, length in norms.items()}
+
+
+def _attention(config, size):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
     keys = config.get("num_key_value_heads", heads) * size
-    linears = {
+    return {
         "self_attn.q_proj": (heads * size, hidden),
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
         "self_attn.o_proj": (hidden, heads * size),
-        "mlp.gate_proj": (ffn, hidden),
-        "mlp.up_proj": (ffn, hidden),
-        "mlp.down_proj": (hidden, ffn),
     }
-    biased = list(linears)[: 3 if family == "qwen2" else 4 * config.get("attention_bias", False)]
-    biased += list(linears)[4:] if config.get("mlp_bias") else []
-    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if family in ("qwen3", "gemma3"):
-        norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
-    if family == "gemma3":
-        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
 
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
-    for layer in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{layer}"
-        shapes |= {f"{prefix}.{name}.weight": shape for name, shape in linears.items()}
-        shapes |= {f"{prefix}.{name}.bias": linears[name][:1] for name in biased}
-        shapes |= {f"{prefix}.{name}.weight": (length,) for name, length in norms.items()}
-    return shapes | {"model.norm.weight": (hidden,)}
+
+def _layer(family, config, layer):
+    hidden, ffn = config["hidden_size"], config["intermediate_size"]
+    size = config.get("head_dim", hidden // config["num_attention_heads"])
+    borrows = layer >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+    if family == "gemma4":
+        size = config["global_head_dim"] if "full" in config["layer_types"][layer] else size
+        ffn *= 1 + (borrows and config["use_double_wide_mlp"])
+    linears = _attention(config, size)
+    (queries, _), (keys, _) = linears["self_attn.q_proj"], linears["self_attn.k_proj"]
+    biased = list(linears)[: 3 if family == "qwen2" else 4 * config.get("attention_bias", False)]
+    if family == "phi3":
+        linears = {"self_attn.qkv_proj": (queries + 2 * keys, hidden)}
+        linears |= {"self_attn.o_proj": (hidden, queries), "mlp.gate_up_proj": (2 * ffn, hidden)}
+        linears |= {"mlp.down_proj": (hidden, ffn)}
+    elif family == "granite4":
+        ffn = config["shared_intermediate_size"]
+        linears |= {"shared_mlp.input_linear": (2 * ffn, hidden)}
+        linears |= {"shared_mlp.output_linear": (hidden, ffn)}
+    else:
+        linears |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (ffn, hidden))
+        linears |= {"mlp.down_proj": (hidden, ffn)}
+    biased += list(linears)[4:] if config.get("mlp_bias") else []
+
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if family in ("qwen3", "gemma3", "gemma4"):
+        norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
+    if family in _GEMMAS:
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if family == "olmo2":
+        norms = {"post_attention_layernorm": hidden, "post_feedforward_layernorm": hidden}
+        norms |= {"self_attn.q_norm": queries, "self_attn.k_norm": keys}
+    if own := config.get("hidden_size_per_layer_input"):
+        linears |= {"per_layer_input_gate": (own, hidden), "per_layer_projection": (hidden, own)}
+        norms |= {"post_per_layer_input_norm": hidden}
+    shapes = _named(linears, norms, biased) | ({"layer_scalar": (1,)} if family == "gemma4" else {})
+    unused = ("k_proj", "v_proj", "k_norm") if borrows else ()
+    return {name: it for name, it in shapes.items() if not any(part in name for part in unused)}
+
+
+def _lfm_layer(family, config, layer):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    size, ffn = config.get("head_dim", hidden // heads), config["intermediate_size"]
+    if family == "lfm2" and config.get("block_auto_adjust_ff_dim", True):
+        unit = config["block_multiple_of"]
+        ffn = -(-(2 * config["block_ff_dim"] // 3) // unit) * unit
+    linears = dict.fromkeys(("feed_forward.w1", "feed_forward.w3"), (ffn, hidden))
+    linears |= {"feed_forward.w2": (hidden, ffn)}
+    norms, biased = {"operator_norm": hidden, "ffn_norm": hidden}, []
+    if family == "lfm3" and config.get("use_sandwich_norm", True):
+        norms |= {"post_operator_norm": hidden, "post_ffn_norm": hidden}
+    kinds = config.get("layer_types")
+    if kinds[layer] == "conv" if kinds else layer not in config["full_attn_idxs"]:
+        taps = config.get("conv_L_cache", 3 if family == "lfm2" else 7)
+        own = {"conv.in_proj": (3 * hidden, hidden), "conv.out_proj": (hidden, hidden)}
+        own |= {"conv.conv": (hidden, 1, taps)}
+        biased = own if config.get("conv_bias") else []
+    elif family == "lfm2":
+        own = {
+            name.replace("o_proj", "out_proj"): it for name, it in _attention(config, size).items()
+        }
+        norms |= {"self_attn.q_layernorm": size, "self_attn.k_layernorm": size}
+    else:
+        own = _attention(config, size)
+        biased = list(own) if config.get("attention_bias") else []
+        own |= (
+            {"self_attn.gate_proj": (heads, hidden)} if config.get("use_attention_gate", 1) else {}
+        )
+        norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
+    return _named(linears | own, norms, biased)
 
 
 def _gpt2_shapes(config):
@@ -206,17 +372,25 @@ def _random_tensor(family, name, shape, seed):
     bits = np.random.PCG64([seed, zlib.crc32(name.encode())]).random_raw(np.prod(shape))
     quarters = bits.view(np.uint16).reshape(*shape, 4)
     values = (quarters.sum(-1, dtype=np.float32) / 65536 - 2) * 3**0.5
-    if family == "gemma3" and name == "model.embed_tokens.weight":
+    if family in _GEMMAS and name == "model.embed_tokens.weight":
         return 0.3 * values / shape[1] ** 0.5  # Any larger, and each token predicts itself.
-    if family == "gemma3" and name == "model.norm.weight":
+    if family in _GEMMAS and name == "model.norm.weight":
         return 5 + values
+    if family == "gemma4" and name.endswith("k_norm.weight"):
+        return 0.13 * (1 + 0.2 * values)  # Its scores have no other scale.
+    if family.startswith("lfm") and name == "lm_head.weight":
+        return 1.3 * values / shape[1] ** 0.5  # More layers, and products of three, err more.
+    if name.endswith("layer_scalar"):
+        return 0.7 + 0.1 * values
+    if name.endswith("per_layer.weight"):
+        return 0.2 * values
     if name.endswith(".bias"):
         return 0.1 * values
     if len(shape) == 1:
-        return 0.2 * values + (family != "gemma3")
+        return 0.2 * values + (family not in _OFFSET_GAINS)
     if ".h." in name:
         return values / shape[0] ** 0.5
-    return values * (1 if ".layers." in name else 2) / shape[1] ** 0.5
+    return values * (1 if ".layers." in name else 2) / shape[-1] ** 0.5
 
 
 def _plant_k_bias(name, values, size):

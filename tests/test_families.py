@@ -13,12 +13,13 @@ from scipy.special import rel_entr, softmax
 
 import twinmac
 from tests.models.cases import REAL_MODEL, edit_tensors
-from tests.random_checkpoint import FAMILIES, write_checkpoint
+from tests.random_checkpoint import FAMILIES, FIRST_FAMILIES, write_checkpoint
+from tests.reported import BEGIN, REPORTED
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.reference import FloatModel
 from twinmac.quantize.convert import convert
 
-TOKENS = np.random.default_rng(0).integers(0, 300, 4096)
+TOKENS = np.append(BEGIN, np.random.default_rng(0).integers(1, 300, 4095))
 ALLOWED_GROWTH = 1.5
 """Of the loss, through a bias that the float model hardly notices."""
 
@@ -42,7 +43,8 @@ def q4_0_loss(checkpoint, tokens, head):
 
     def read(name, rows=slice(None)):
         values = checkpoint.weights.read(name, rows)
-        if not name.endswith(".weight") or (name == "head.weight" and not head):
+        is_folded = name == "layer_embed_mix.weight"
+        if is_folded or not name.endswith(".weight") or (name == "head.weight" and not head):
             return values
         groups = np.pad(values, ((0, 0), (0, -values.shape[1] % 32))).reshape(len(values), -1, 32)
         step = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], -1) / -8
@@ -54,16 +56,23 @@ def q4_0_loss(checkpoint, tokens, head):
     return rel_entr(exact, rounded).sum(axis=1).mean()
 
 
-@pytest.mark.parametrize("residual_outliers", [1, 1000])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_random_model_loses_no_more_than_plain_rounding(tmp_path, family, residual_outliers):
+@pytest.mark.parametrize(
+    ("family", "planted"),
+    [
+        *((it, {}) for it in FAMILIES),
+        *((it, {"residual_outliers": 1000}) for it in FIRST_FAMILIES),
+        *((it, {"as_reported": True}) for it in REPORTED),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "".join(it),
+)
+def test_a_random_model_loses_no_more_than_plain_rounding(tmp_path, family, planted):
     """Past the sliding windows of 20, and past the 100 tokens of a calibration sequence."""
-    folder = write_checkpoint(tmp_path, family, residual_outliers=residual_outliers)
+    folder = write_checkpoint(tmp_path, family, **planted)
     plain = q4_0_loss(open_checkpoint(folder), TOKENS[:512], head=True)
     assert losses(folder, TOKENS[:512], windows=1) < plain
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST_FAMILIES)
 def test_a_huge_k_bias_costs_next_to_nothing(tmp_path, family):
     """In the pair that turns most slowly, under the RoPE base of Qwen2.5 and Gemma 3."""
     options = {} if family == "gpt2" else {"rope_theta": 1e6, "rope_local_base_freq": 1e6}

@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from tests.models.cases import long_rope
 from tests.random_checkpoint import FAMILIES, write_checkpoint
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
@@ -15,6 +16,9 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
         | {"num_key_value_heads": 1, "num_hidden_layers": 5, "vocab_size": 4200, "mlp_bias": True},
     ),
     "wide heads": ("gemma3", {"head_dim": 96, "num_key_value_heads": 2, "sliding_window": 70}),
+    "packed heads": ("phi3", {"head_dim": 96, "partial_rotary_factor": 0.75}),
+    "whole taps": ("lfm2", {"hidden_size": 128, "conv_bias": True, "full_attn_idxs": [0]}),
+    "long text": ("phi3", long_rope(64, attention_factor=0.9)),
     "twelve to one": ("qwen3", {"num_attention_heads": 12, "num_key_value_heads": 1}),
 }
 

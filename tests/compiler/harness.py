@@ -56,7 +56,8 @@ class Harness:
         return program
 
     def run(self, ids, position, engine="gemm", logits="all"):
-        return self.runner.run(Batch(engine, text_rows(ids, position, logits))).logits.values()
+        rows = text_rows(ids, position, logits, is_long=self.model.context > self.runner.long_from)
+        return self.runner.run(Batch(engine, rows)).logits.values()
 
     def logits(self, ids, sizes=(), engine="gemm"):
         """In batches of `sizes` while they last, and then in the largest that fit."""

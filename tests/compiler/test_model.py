@@ -42,7 +42,7 @@ def test_logits_depend_on_neither_batches_engine_hardware_nor_noise(converted, n
         np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt2", "blocks"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "blocks", "lfm2", "gemma4"])
 @pytest.mark.parametrize("size", [1, 9, 40, 101])
 def test_batches_without_logits_and_with_the_last_agree_with_all(converted, name, size):
     expected = Harness(converted(name), KV260, 300).logits(IDS[: 2 * size])

@@ -13,7 +13,12 @@ from tests.compiler.shapes import llama_1b, shape, smollm2_135m
 from tests.quantize.dequantized import dequantized
 from twinmac.compiler.batches import Batch
 from twinmac.compiler.model import CompiledModel
+from twinmac.devices.backends import ModelledDevice
 from twinmac.errors import TwinmacError
+from twinmac.models.blocks.attention import Attention
+from twinmac.models.blocks.convolution import Convolution
+from twinmac.models.device_graph import DeviceGraph
+from twinmac.models.graph import Graph
 from twinmac.models.rows import Row, text_rows, tree_rows
 from twinmac.runtime.runner import FloatRunner
 from twinmac.spec.config import PRESETS
@@ -21,7 +26,7 @@ from twinmac.spec.config import PRESETS
 KV260, TINY = PRESETS["kv260"], PRESETS["tiny"]
 TEXTS = np.random.default_rng(0).integers(0, 300, (5, 170)).tolist()
 TABLES = np.random.default_rng(1).permutation(20)[:15].reshape(5, 3).tolist()
-NAMES = ["qwen2", "gemma3", "gpt2"]
+NAMES = ["qwen2", "gemma3", "gpt2", "lfm3", "gemma4"]
 
 
 def kl(expected, found):
@@ -151,3 +156,17 @@ def test_three_programs_at_most_serve_up_to_32_rows_of_any_streams_without_a_rac
 def test_a_row_that_has_no_place_is_refused(converted, rows, cause):
     with pytest.raises(TwinmacError, match=cause):
         run_rows(Harness(converted("llama"), KV260, 128).runner, rows)
+
+
+@pytest.mark.parametrize("hardware", [KV260, TINY], ids=["kv260", "tiny"])
+def test_a_page_of_wide_convolution_state_is_copied_whole(hardware):
+    """On `tiny`, it is larger than L2."""
+    graph = Graph(64, 64, 128, ((Convolution(2560, 3), Attention(2, 2, 64, 1.0)),), 1e-5)
+    model, device = CompiledModel(DeviceGraph(graph), hardware, 128, 3), ModelledDevice(hardware)
+    number, size = model.ddr.symbols["layers.0.conv.state"].segment, 3 * 64 * 5120
+    before = np.random.default_rng(0).integers(0, 256, segment_bytes(model)[number], np.uint8)
+    device.allocate(number, len(before))
+    device.write(number, 0, before)
+    device.run(*model.page_copy(2, 0))
+    pages = device.read(number, 0, size).reshape(3, -1)
+    np.testing.assert_array_equal(pages, before[:size].reshape(3, -1)[[2, 1, 2]])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, processors
 
-from tests.random_checkpoint import CHAT_TEMPLATE, FAMILIES, write_checkpoint
+from tests.random_checkpoint import CHAT_TEMPLATE, FAMILIES, FIRST_FAMILIES, write_checkpoint
+from tests.reported import REPORTED
 
 RECORDED = Path(__file__).with_name("recorded")
 TOKENS = [(i * i * 7 + i * 31) % 300 for i in range(150)]
@@ -54,6 +56,31 @@ def _gemma3_with_vision(folder):
     edit_tensors(folder, lambda old: {f"language_model.{k}": it for k, it in old.items()})
 
 
+def _multimodal(family, model_type, prefix, folder):
+    """With a small vision tower, whose weights are left out."""
+    text = json.loads((write_checkpoint(folder, family) / "config.json").read_text())
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8}
+    config = {"model_type": model_type, "text_config": text}
+    config |= {"tie_word_embeddings": text["tie_word_embeddings"]}
+    config |= {} if family == "gemma4" else {"vision_config": vision | {"num_hidden_layers": 1}}
+    (folder / "config.json").write_text(json.dumps(config))
+    edit_tensors(folder, lambda old: {k.replace("model.", prefix, 1): it for k, it in old.items()})
+
+
+def _nulls(family, *keys):
+    def write(folder):
+        edit_json(write_checkpoint(folder, family) / "config.json", **dict.fromkeys(keys))
+
+    return write
+
+
+def long_rope(original, **options):
+    """For `phi3`, whose heads have six pairs that turn."""
+    factors = {"short_factor": [1, 1.1, 1.2, 1.5, 2, 2.5], "long_factor": [1, 2, 4, 9, 20, 40]}
+    scaling = {"type": "longrope", **factors, **options}
+    return {"rope_scaling": scaling, "original_max_position_embeddings": original}
+
+
 _ORIGINAL = {"original_max_position_embeddings": 64}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"type": "yarn", "factor": 8.0}
@@ -61,7 +88,8 @@ _YARN_TUNED = {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False}
 
 MODELS = {
     **{family: _of(family) for family in FAMILIES},
-    **{f"{it}-outliers": _of(it, k_bias=500, residual_outliers=1000) for it in FAMILIES},
+    **{f"{it}-outliers": _of(it, k_bias=500, residual_outliers=1000) for it in FIRST_FAMILIES},
+    **{f"{it}-as-reported": _of(it, as_reported=True) for it in REPORTED},
     "llama-f16": _of("llama", dtype="F16"),
     "llama-bf16-three-shards": _of("llama", dtype="BF16", shards=3),
     "llama-biases": _of("llama", attention_bias=True, mlp_bias=True, head_dim=10),
@@ -87,7 +115,54 @@ MODELS = {
     "gemma3-with-vision": _gemma3_with_vision,
     "gpt2-as-first-published": _gpt2_as_first_published,
     "gpt2-unscaled-untied": _of("gpt2", scale_attn_weights=False, tie_word_embeddings=False),
+    "gemma3-capped": _of("gemma3", final_logit_softcapping=3.0),
+    "gemma2-uncapped": _nulls("gemma2", "attn_logit_softcapping", "final_logit_softcapping"),
+    "gemma4-biases": _of("gemma4", attention_bias=True, use_double_wide_mlp=False),
+    "gemma4-unshared": _of("gemma4", num_kv_shared_layers=0, hidden_size_per_layer_input=0),
+    "gemma4-sees": partial(_multimodal, "gemma4", "gemma4", "model.language_model."),
+    "mistral-no-window": _nulls("mistral", "sliding_window"),
+    "mistral-layer-types": _of(
+        "mistral", layer_types=["full_attention", "sliding_attention"], head_dim=18
+    ),
+    "ministral3-defaults": _of("ministral3", rope_parameters=None, rope_theta=None),
+    "ministral3-sees": partial(_multimodal, "ministral3", "mistral3", "language_model.model."),
+    "phi3-short-text": _of("phi3", **long_rope(200)),
+    "phi3-long-text": _of("phi3", **long_rope(149)),
+    "phi3-whole-heads": _of("phi3", partial_rotary_factor=None, num_key_value_heads=None),
+    "smollm3-windows": _of(
+        "smollm3", no_rope_layers=[0, 1, 1], use_sliding_window=True, sliding_window=20
+    ),
+    "granite-biases-tied": _of(
+        "granite", attention_bias=True, mlp_bias=True, tie_word_embeddings=True
+    ),
+    "granite4-no-rope": _of("granite4", position_embedding_type=None),
+    "olmo2-biases": _of("olmo2", attention_bias=True),
+    "lfm2-biases": _of("lfm2", conv_bias=True, conv_L_cache=4, block_ff_dim=None,
+                       block_auto_adjust_ff_dim=False, rope_theta=None),
+    "lfm2-sees": partial(_multimodal, "lfm2", "lfm2_vl", "model.language_model."),
+    "lfm3-plain": _of("lfm3", use_sandwich_norm=False, use_attention_gate=False, conv_L_cache=1),
+    "lfm3-biases": _of("lfm3", attention_bias=True, conv_bias=True),
+}  # fmt: skip
+
+ADAPTERS = {
+    "plain": ("llama", {"target_modules": ["q_proj", "v_proj", "down_proj"]}),
+    "patterns": (
+        "qwen2",
+        {"target_modules": "all-linear", "use_rslora": True, "bias": "all"}
+        | {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 9}},
+    ),
+    "dora": ("phi3", {"target_modules": ["qkv_proj", "down_proj"], "use_dora": True}),
+    "transposed": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "embedding": ("gemma3", {"target_modules": ["embed_tokens"], "modules_to_save": ["k_norm"]}),
 }
+"""The base's family and PEFT's options. PEFT itself saved these in `RECORDED / "adapters"`."""
+
+
+def write_adapter(folder, name):
+    """Its base lies beside it."""
+    write_checkpoint(folder / "base", ADAPTERS[name][0])
+    return shutil.copytree(RECORDED / "adapters" / name, folder / "adapter")
+
 
 PROMPTS = [
     "the user",

@@ -1,6 +1,6 @@
 """Records what transformers makes of `cases`, so that the tests need no PyTorch.
 
-pip install torch
+pip install torch peft pillow
 python -m tests.models.record_transformers
 """
 
@@ -9,17 +9,24 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from tests.models import cases
+from tests.random_checkpoint import write_checkpoint
 
 
 def load(source):
-    return AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager"
-    )
+    sees = "text_config" in AutoConfig.from_pretrained(source).sub_configs
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    return kind.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
 
 
 def record_model(folder):
@@ -27,6 +34,21 @@ def record_model(folder):
     model = load(folder)
     logits = model(torch.tensor([cases.TOKENS])).logits[0, cases.POSITIONS]
     return logits.numpy(), json.loads(model.config.to_json_string())
+
+
+def record_adapter(name, folder, family, options):
+    """Save an adapter with random weights, and return its logits."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=5, **options)
+    model = peft.get_peft_model(load(write_checkpoint(folder, family)), config).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter += 0.1 * torch.randn_like(parameter)
+    target = cases.RECORDED / "adapters" / name
+    model.save_pretrained(target, save_embedding_layers=False)
+    (target / "README.md").unlink()
+    cases.edit_json(target / "adapter_config.json", base_model_name_or_path="../base")
+    return model(torch.tensor([cases.TOKENS])).logits[0, cases.POSITIONS].numpy()
 
 
 def record_text(folder):
@@ -67,6 +89,10 @@ def main():
         for name, write in cases.MODELS.items():
             write(Path(scratch, name))
             arrays[name], configs[name] = record_model(Path(scratch, name))
+        for name, options in cases.ADAPTERS.items():
+            arrays[f"adapter-{name}"] = record_adapter(
+                name, Path(scratch, f"base-{name}"), *options
+            )
         for name, write in cases.TEXTS.items():
             write(Path(scratch, name))
             texts[name] = record_text(Path(scratch, name))

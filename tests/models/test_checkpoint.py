@@ -109,18 +109,52 @@ def test_code_in_a_checkpoint_is_never_run(folder, monkeypatch):
 
 def test_the_family_in_the_docs_needs_only_its_own_file(folder, tmp_path, monkeypatch, request):
     page = (request.config.rootpath / "docs" / "your-own-model.md").read_text()
-    (tmp_path / "mistral.py").write_text(page.split("```python\n")[1].split("```")[0])
-    edit_json(folder / "config.json", model_type="mistral", sliding_window=7)
-    assert_refused(folder, "mistral")
+    (tmp_path / "windowed.py").write_text(page.split("```python\n")[1].split("```")[0])
+    edit_json(folder / "config.json", model_type="windowed", sliding_window=7)
+    assert_refused(folder, "windowed")
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.mistral"))
+    request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.windowed"))
     assert [attention.window for attention, _ in open_checkpoint(folder).graph.layers] == [7, 7]
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("llama", {"model_type": "mamba"}, 'model_type is "mamba".*gpt2, llama, qwen2'),
+        ("llama", {"model_type": "mamba"}, 'model_type is "mamba".*gpt2, .*llama, '),
+        ("llama", {"model_type": "qwen3_moe", "num_experts": 128}, "a mixture of experts"),
+        (
+            "llama",
+            {"model_type": "qwen3_5", "text_config": {"linear_num_value_heads": 16}},
+            "DeltaNet",
+        ),
+        (
+            "llama",
+            {
+                "model_type": "mistral3",
+                "text_config": {"model_type": "mistral4", "n_routed_experts": 8},
+            },
+            "experts",
+        ),
+        ("granite4", {"layer_types": ["attention", "mamba"]}, "a Mamba state space"),
+        ("granite4", {"num_local_experts": 4}, "a mixture of experts"),
+        ("granite", {"residual_multiplier": -1}, "residual_multiplier is -1"),
+        ("gemma4", {"enable_moe_block": True}, "a mixture of experts"),
+        ("gemma4", {"attention_k_eq_v": True}, "attention_k_eq_v"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "causal"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "keys of its own"),
+        ("gemma4", {"vocab_size_per_layer_input": 200}, "vocab_size_per_layer_input"),
+        ("gemma4", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+        ("gemma4", {"per_layer_config": {"1": {"head_dim": 80}}}, "must be alike"),
+        ("lfm2", {"conv_L_cache": 9}, "conv_L_cache is 9"),
+        ("lfm2", {"conv_L_cache": 4}, r"conv.conv.weight has shape \(72, 1, 3\)"),
+        ("lfm3", {"layer_types": ["mamba"] * 4}, "layer_types"),
+        (
+            "phi3",
+            {"rope_scaling": {"type": "longrope", "short_factor": [1]}},
+            "must have 6 numbers",
+        ),
+        ("phi3", {"num_key_value_heads": 1}, "qkv_proj.weight has shape"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("llama", {"model_type": None}, "has no model_type"),
         ("llama", {"hidden_size": None}, "has no hidden_size"),
         ("llama", {"rope_theta": None}, "has no rope_theta"),
@@ -129,12 +163,13 @@ def test_the_family_in_the_docs_needs_only_its_own_file(folder, tmp_path, monkey
         ("llama", {"num_attention_heads": 0}, "num_attention_heads is 0"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers.*1,024"),
         ("llama", {"num_key_value_heads": 3}, "must divide the 4"),
-        ("llama", {"head_dim": 17}, "even head size"),
+        ("llama", {"head_dim": 17}, "even number"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
         ("llama", {"rope_theta": 10**400}, "rope_theta"),
         ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings.*bool"),
         ("llama", {"hidden_act": "relu"}, 'hidden_act is "relu"'),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ("llama", {"rope_scaling": {"type": "longrope"}}, "no short_factor"),
+        ("llama", {"rope_scaling": {"type": "mrope"}}, "mrope"),
         ("llama", {"rope_parameters": {"rope_type": "new"}}, 'rope_type is "new"'),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "has no factor"),
         ("llama", {"rope_scaling": {"factor": 2.0}}, "rope_type"),
@@ -156,7 +191,7 @@ def test_the_family_in_the_docs_needs_only_its_own_file(folder, tmp_path, monkey
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
-        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"final_logit_softcapping": 0}, "final_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {"rope_theta": 9.0}}, "rope_parameters"),
         ("gemma3", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
@@ -247,13 +282,6 @@ def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path):
 def test_two_names_for_one_tensor_are_refused(folder):
     edit_tensors(folder, lambda old: old | {UP.removeprefix("model."): -old[UP]})
     assert_refused(folder, "holds one tensor twice")
-
-
-@pytest.mark.parametrize("beside_its_base", [True, False])
-def test_an_adapter_is_refused_as_one(folder, tmp_path, beside_its_base):
-    place = folder if beside_its_base else tmp_path
-    (place / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert_refused(place, "holds an adapter")
 
 
 def test_a_tokenizer_that_transformers_cannot_read_is_named(folder):

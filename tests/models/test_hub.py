@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
 from huggingface_hub import HfApi, constants
 
-from tests.models.cases import edit_json
+from tests.models.cases import edit_json, write_adapter
 from tests.random_checkpoint import write_checkpoint
 from twinmac.errors import TwinmacError
 from twinmac.models.checkpoint import open_checkpoint, read_graph
+from twinmac.runtime.source import ModelSource, read_shape
 
 MODEL = "someone/model"
 
@@ -169,9 +172,45 @@ def test_what_hf_download_left_needs_no_network(hub):
 
 
 @pytest.mark.parametrize("downloaded", [True, False])
-def test_an_adapter_on_the_hub_is_refused(hub, downloaded):
-    (hub.folder / "adapter_config.json").write_text("{}")
+def test_an_adapter_on_the_hub_finds_its_base(hub, tmp_path, downloaded):
+    local = write_adapter(tmp_path, "plain")
+    hub.commits[0] = shutil.copytree(local, tmp_path / "published")
+    edit_json(
+        hub.commits[0] / "adapter_config.json", base_model_name_or_path=str(tmp_path / "base")
+    )
     if downloaded:
         HfApi().snapshot_download(MODEL)
-    with pytest.raises(TwinmacError, match="holds an adapter"):
-        open_checkpoint(MODEL)
+    assert read_graph(MODEL) == read_graph(tmp_path / "base")
+    assert open_checkpoint(MODEL).fingerprint == open_checkpoint(local).fingerprint
+    hub.requests.clear()
+    open_checkpoint(MODEL)
+    assert not hub.requests
+
+
+def test_an_adapter_here_finds_its_base_on_the_hub(hub, tmp_path):
+    local = write_adapter(tmp_path, "plain")
+    expected = open_checkpoint(local).fingerprint
+    edit_json(local / "adapter_config.json", base_model_name_or_path=MODEL)
+    assert open_checkpoint(local).fingerprint == expected
+
+
+@pytest.mark.parametrize("separator", "/:")
+def test_a_converted_file_is_fetched_alone_and_once(hub, separator):
+    released = Path(__file__).parents[1] / "released" / "model-v2-llama.twinmac"
+    shutil.copy(released, hub.folder / "small.twinmac")
+    source = ModelSource(f"{MODEL}{separator}small.twinmac")
+    assert source.converted.path.read_bytes() == released.read_bytes()
+    assert fetched(hub) == {"small.twinmac"}
+    hub.requests.clear()
+    assert read_shape(f"{MODEL}/small.twinmac") == source.converted.graph
+    assert not hub.requests
+    with pytest.raises(TwinmacError, match=r"has no file big\.twinmac.*: small\.twinmac"):
+        ModelSource(f"{MODEL}{separator}big.twinmac")
+
+
+def test_a_repository_of_converted_files_names_one(hub, tmp_path):
+    hub.commits[0] = tmp_path / "converted"
+    hub.commits[0].mkdir()
+    (hub.commits[0] / "small.twinmac").write_text("")
+    with pytest.raises(TwinmacError, match=f"give {MODEL}/small.twinmac"):
+        ModelSource(MODEL)

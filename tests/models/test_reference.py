@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.models import cases
-from tests.random_checkpoint import FAMILIES, OUTLIER_CHANNELS, write_checkpoint
+from tests.random_checkpoint import FAMILIES, FIRST_FAMILIES, OUTLIER_CHANNELS, write_checkpoint
 from twinmac.errors import TwinmacError
 from twinmac.models.checkpoint import open_checkpoint, read_graph
 from twinmac.models.reference import FloatModel
@@ -54,7 +54,7 @@ def test_the_real_model_matches_transformers():
 def test_a_batch_in_pieces_equals_each_sequence_at_once(tmp_path, family, dtype, share):
     model = load(write_checkpoint(tmp_path, family))
     cache = model.new_cache(3, 50, dtype)
-    for state, _ in cache.states:
+    for state in cache.states.values():
         state[:] = np.nan
     pieces = [model.forward(piece, cache) for piece in np.split(BATCH, [1, 18, 19, 45], axis=1)]
     alone = np.concatenate([model.forward(row[None]) for row in BATCH])
@@ -79,13 +79,13 @@ def test_the_observer_sees_what_each_linear_is_given(tmp_path, family):
         return linear(name, x)
 
     model.linear = spy
-    model.layer(1, model.embed(BATCH), observe=seen.__setitem__)
+    model.layer(1, model.begin(BATCH), observe=lambda name, x: seen.update({name: x.copy()}))
     assert set(seen) == {it for block in model.graph.layers[1] for it in model.graph.linears(block)}
     for name, inputs in seen.items():
         np.testing.assert_array_equal(inputs, given[f"layers.1.{name}"])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST_FAMILIES)
 def test_planted_outliers_are_there_and_leave_the_model_undecided(tmp_path, family):
     model = load(write_checkpoint(tmp_path, family, k_bias=500, residual_outliers=1000))
     hidden = model.forward(BATCH)
@@ -109,3 +109,14 @@ def test_a_full_cache_is_refused(tmp_path):
     model.forward([[5, 6]], cache)
     with pytest.raises(TwinmacError, match="2 tokens is full"):
         model.forward([[7]], cache)
+
+
+def test_lfm3_as_published_turns_half_of_its_pairs(tmp_path):
+    """It says `default` where it means `proportional`, which transformers assumes without it."""
+    far = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 0.5}
+    kinds = {
+        "full_attention": far,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    published = write_checkpoint(tmp_path / "published", "lfm3", rope_parameters=kinds)
+    assert read_graph(published) == read_graph(write_checkpoint(tmp_path, "lfm3"))

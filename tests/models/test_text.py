@@ -23,7 +23,7 @@ BROKEN = "\N{REPLACEMENT CHARACTER}"
 def text(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     cases.TEXTS[request.param](folder)
-    return Text(read_text_spec(folder, Settings.read(folder / "config.json"), 300))
+    return Text(read_text_spec([folder], Settings.read(folder / "config.json"), 300))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.random_checkpoint import FAMILIES, OUTLIER_CHANNELS, write_checkpoint
+from tests.random_checkpoint import FAMILIES, FIRST_FAMILIES, OUTLIER_CHANNELS, write_checkpoint
 from twinmac.errors import TwinmacError
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.reference import FloatModel
@@ -13,7 +13,7 @@ from twinmac.quantize.layer import FloatLayer
 from twinmac.quantize.rotate import Rotated, find_outliers
 
 TOKENS = np.random.default_rng(0).integers(0, 300, (3, 40))
-PLANTS = [{}, {"k_bias": 500, "residual_outliers": 1000}]
+PLANTED = [(it, {"k_bias": 500, "residual_outliers": 1000}) for it in FIRST_FAMILIES]
 
 
 def models(folder, family, **options):
@@ -24,28 +24,27 @@ def models(folder, family, **options):
 
 
 def first_layer(rotated):
-    layer = FloatLayer(rotated.graph, 0, rotated.layer(0))
-    layer.run(FloatModel(rotated.graph, rotated).embed(TOKENS))
+    layer = FloatLayer(rotated, 0)
+    layer.run(FloatModel(rotated.graph, rotated).begin(TOKENS))
     return layer
 
 
-@pytest.mark.parametrize("plants", PLANTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "plants"), [*((it, {}) for it in FAMILIES), *PLANTED])
 def test_the_rotated_and_balanced_model_gives_the_same_logits(tmp_path, family, plants):
     original, rotated = models(tmp_path, family, mlp_bias=family == "llama" or None, **plants)
     model = FloatModel(rotated.graph, rotated)
-    hidden = model.embed(TOKENS)
-    for index in range(2):
-        layer = FloatLayer(rotated.graph, index, rotated.layer(index))
-        layer.run(hidden.copy())
-        layer.balance(pre_norm_gains=True)
+    before, flow, shared = model.begin(TOKENS), model.begin(TOKENS), {}
+    for index in range(len(rotated.graph.layers)):
+        layer = FloatLayer(rotated, index)
+        layer.run(before)
+        layer.balance(all(it.pre_norm for it in layer.blocks), shared)
         balanced = dict(layer.hessians)
-        layer.run(hidden)
+        layer.run(flow)
         for names, measured in layer.hessians.items():
             sizes = np.sqrt(np.outer(measured.diagonal(), measured.diagonal()))
             np.testing.assert_allclose(balanced[names] / sizes, measured / sizes, atol=2e-3)
     expected = original.logits(original.forward(TOKENS))
-    np.testing.assert_allclose(model.logits(hidden), expected, atol=1e-3 * np.ptp(expected))
+    np.testing.assert_allclose(model.logits(flow.hidden), expected, atol=1e-3 * np.ptp(expected))
 
 
 def test_a_plain_model_needs_no_gains_and_has_its_stream_mixed(tmp_path):
@@ -69,13 +68,13 @@ def test_huge_channels_are_kept_out_of_the_rotation(tmp_path, family):
 def test_a_huge_k_bias_is_shared_with_q_or_without_rope_dropped(tmp_path, family, limit):
     layer = first_layer(models(tmp_path, family, k_bias=500)[1])
     assert np.abs(layer.tensors["k.bias"]).max() > 490
-    layer.balance(pre_norm_gains=False)
+    layer.balance(False, {})
     assert np.abs(layer.tensors["k.bias"]).max() < limit
 
 
 def test_the_busiest_ffn_channels_come_first(tmp_path):
     layer = first_layer(models(tmp_path, "llama")[1])
-    layer.balance(pre_norm_gains=False)
+    layer.balance(False, {})
     assert (np.diff(layer.hessians["ffn", "inner"].diagonal()) <= 0).all()
 
 

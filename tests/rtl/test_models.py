@@ -51,7 +51,10 @@ def test_a_small_model_agrees_with_the_emulator(tmp_path, family, preset, prompt
     assert np.std(logits) > 0.1
 
 
-@pytest.mark.parametrize(("family", "preset"), [("gemma3", "tiny"), ("qwen2", "kv260")])
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [("gemma3", "tiny"), ("qwen2", "kv260"), ("lfm3", "tiny"), ("gemma4", "tiny")],
+)
 def test_streams_and_a_tree_in_one_pass_agree_with_the_emulator(tmp_path, family, preset):
     convert(open_checkpoint(write_checkpoint(tmp_path / "model", family)), tmp_path / "converted")
     model, hardware = ConvertedModel.open(tmp_path / "converted"), PRESETS[preset]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import twinmac
+from tests.models.cases import long_rope
 from tests.random_checkpoint import write_checkpoint
 from twinmac import TwinmacError
 from twinmac.compiler.batches import checking_batch, stream_batch
@@ -103,13 +104,30 @@ def test_every_answer_has_the_tokens_that_it_has_alone(converted, seed, pool):
     assert bool(events["pauses"]) == (pool == 320)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt2"])
-def test_so_it_has_with_a_window_or_learned_positions(tmp_path, own_cache, family):
-    waiting = list(requests(5, 12, 150, 90))
-    with twinmac.load(write_checkpoint(tmp_path / "model", family), context=256, pool=384) as model:
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "lfm2", "lfm3", "gemma4", "phi3"])
+def test_so_it_has_with_every_kind_of_state(tmp_path, own_cache, family, monkeypatch):
+    monkeypatch.setattr(PriceList, "on_board", lambda *_: np.linspace(1, 1.1, 17))
+    waiting, options = list(requests(5, 12, 120, 130)), long_rope(100) if family == "phi3" else {}
+    folder = write_checkpoint(tmp_path / "model", family, **options)
+    with twinmac.load(folder, context=256, pool=256, draft=folder if options else None) as model:
         expected = [alone(model, it) for it in waiting]
         model.scheduler.forget()
+        events = watch(model)
         serve(model, waiting, expected, 5)
+    assert (+events).keys() == {"shared passes", "copies", "pauses", "trees"}
+
+
+@pytest.mark.parametrize("backend", ["emulator", "float"])
+def test_a_text_that_outgrows_longropes_short_factors_is_read_again(tmp_path, own_cache, backend):
+    """As transformers does it: each token follows from the whole text so far, run afresh."""
+    folder = write_checkpoint(tmp_path / "model", "phi3", **long_rope(70))
+    with twinmac.load(folder, backend, context=128) as model:
+        text = TOKENS[:60] + model.generate(TOKENS[:60], 20, ignore_eos=True).finish().token_ids
+        assert text[60:] == [model.logits(text[:end])[-1].argmax() for end in range(60, 80)]
+        short, long = model.logits(text[:70]), model.logits(text)[:70]
+    with twinmac.load(folder, backend, context=70) as model:
+        np.testing.assert_array_equal(model.logits(text[:70]), short)
+    assert (short.argmax(axis=1) != long.argmax(axis=1)).any()
 
 
 def test_so_it_has_on_the_rtl(converted, monkeypatch):

@@ -12,7 +12,9 @@ from twinmac.host.progress import say
 
 
 def convert(
-    model: Annotated[str, Argument(help="A Hugging Face id or a checkpoint folder.")],
+    model: Annotated[
+        str, Argument(help="A Hugging Face id, or a checkpoint's or a LoRA's folder.")
+    ],
     output: options.Output,
     calibration: Annotated[
         Path | None,
@@ -21,8 +23,11 @@ def convert(
     force: Annotated[
         bool, Option("--force", help="Replace a file that is not a converted model.")
     ] = False,
+    keep_broken: Annotated[
+        bool, Option("--keep-broken", help="Write it even if it has lost the float model.")
+    ] = False,
 ) -> None:
-    """Quantise a checkpoint into one file that runs anywhere.
+    """Quantise a checkpoint into one file that runs anywhere, and check it.
 
     Example: twinmac convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.twinmac
     """
@@ -30,7 +35,7 @@ def convert(
 
     from twinmac.runtime.source import convert
 
-    convert(model, output, text, force)
+    convert(model, output, text, force, keep_broken)
     say(f"Wrote {output}, {megabytes(output.stat().st_size)}.")
 
 

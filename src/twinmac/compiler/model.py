@@ -112,7 +112,8 @@ class CompiledModel:
             start = max(self._buckets[bucket - 1] - plan.shape.tokens, 0) if bucket else 0
             start *= start <= first and not plan.shape.loops
         routine = self._routine(plan, start, batch.logits)
-        return routine.program, Lists.of(plan.shape.tokens).arguments(routine, batch, places)
+        lists = Lists.of(plan.shape.tokens, self.graph.graph.history)
+        return routine.program, lists.arguments(routine, batch, places, self.ddr)
 
     def page_copy(self, source: int, target: int) -> tuple[Program, list[int]]:
         """The same for a run that copies all the state of one page to another."""
@@ -128,12 +129,14 @@ class CompiledModel:
         return Assembler(self.hardware, runs, sizes, self.ddr.symbols)
 
     def _checked_place(self, row: Row) -> int:
-        _, position, slot, hidden, pages, _ = row
+        _, position, slot, hidden, pages, _, is_long = row
         if not (0 <= position < self.context and 0 <= slot < self.context):
             raise TwinmacError(
                 f"tokens at position {max(position, slot):,} do not fit the context of "
                 f"{self.context:,}: shorten the text or raise the context"
             )
+        if is_long and len(self.ddr.table_rows) < 2:
+            raise TwinmacError(f"no text in a context of {self.context:,} is long")
         if hidden >> slot % GROUP:
             raise TwinmacError(f"a row in slot {slot} can hide only earlier slots of its group")
         if slot // PAGE_SLOTS >= len(pages) or not 0 <= pages[slot // PAGE_SLOTS] < self.ddr.pages:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twinmac.errors import TwinmacError, require_count
 from twinmac.host.progress import progress
 from twinmac.models.blocks.block import Floats
+from twinmac.models.divergence import divergence, log_softmax
 from twinmac.runtime.model import Model
 
 POSITIONS_PER_BAND = 512
@@ -63,11 +63,6 @@ def _rows(batches: Iterator[Floats]) -> Iterator[Floats]:
 
 
 def _score(target: int, float_logits: Floats, logits: Floats) -> tuple[float, float, float, bool]:
-    exact, ours = _log_softmax(float_logits), _log_softmax(logits)
-    kl = np.einsum("i,i", np.exp(exact), exact - ours)
-    return -exact[target], -ours[target], kl, bool(exact.argmax() == ours.argmax())
-
-
-def _log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
+    exact, ours = log_softmax(float_logits), log_softmax(logits)
+    agrees = bool(exact.argmax() == ours.argmax())
+    return -exact[target], -ours[target], divergence(exact, ours), agrees

@@ -57,7 +57,7 @@ class LockStep(Runner):
 
     def __init__(self, expected: DeviceRunner, tested: DeviceRunner) -> None:
         self._runners, self.vocab_size = (expected, tested), tested.vocab_size
-        self.pages = tested.pages
+        self.pages, self.long_from = tested.pages, tested.long_from
 
     def copy_page(self, source: int, target: int) -> None:
         for runner in self._runners:

@@ -5,10 +5,13 @@ It differs from the float graph in these ways.
 - Every norm is an RMS norm. A layer norm's mean is taken out of whatever writes the residual
   stream, and its bias moves into the matrices that follow.
 - A pre-norm's gain is folded into the matrices that follow, unless `pre_norm_gains` keeps it.
+  A block without that norm then has a gain too.
 - Channels lie as `Axis.arrange` puts them, and linears that are joined are one matrix.
-- The logits may be off by a constant for each token, which softmax ignores.
+- The logits may be off by a constant for each token, which softmax ignores. Under a cap they are
+  not, and the head gives them already divided by the cap.
+- A layer's own embedding depends on the token alone, so it is worked out beforehand.
 
-The tensors are a host table (`embed`, BF16), and *sections*, which go to DDR: each matrix's
+The tensors are a host table of input rows, and *sections*, which go to DDR: each matrix's
 weights (`.tiles`), and BF16 vectors: its channel scales (`.scale`) and bias, and the gains.
 """
 
@@ -101,6 +104,22 @@ class DeviceGraph:
         sizes |= {name: 2 * length for name, length in self.head.vectors("head").items()}
         return sizes | {"head.tiles": self.head.size_bytes}
 
+    @property
+    def mean_bits(self) -> float:
+        """Of a weight in DDR, with its share of a sub-scale."""
+        matrices = [self.head, *(it for layer in self.layers for it in layer.matrices.values())]
+        weights = sum(it.blocks * it.groups for it in matrices) * BLOCK * GROUP
+        return 8 * sum(it.size_bytes for it in matrices) / weights
+
+    def input_column(self, layer: int) -> int:
+        """Where a layer's own embedding begins in an input row, after the token's."""
+        graph = self.graph
+        return round_up(graph.hidden_size, BLOCK) + layer * round_up(graph.lookup_size, BLOCK)
+
+    @property
+    def input_length(self) -> int:
+        return self.input_column(len(self.graph.layers))
+
     def _matrices(self, block: Block, prefix: str) -> dict[str, Matrix]:
         matrices: dict[str, Matrix] = {}
         for name, linear in self.graph.linears(block).items():
@@ -120,4 +139,5 @@ class DeviceGraph:
     def _gains(self, block: Block) -> dict[str, int]:
         norms = {"norm": self.pre_norm_gains, "post_norm": block.post_norm}
         gains = {f"{block.kind}_{it}.gain": self.graph.hidden_size for it in norms if norms[it]}
+        gains |= {f"{block.kind}_rescale.gain": 1} if block.rescale else {}
         return gains | {name: axis.device_length for name, axis in block.vectors().items()}

@@ -3,7 +3,11 @@
     x = embed[token] (+ positions[position])
     for each layer, for each of its blocks:
         x += block(x)
-    logits = head(final_norm(x))
+    logits = head(final_norm(x)), or cap · tanh(that / cap)
+
+Where blocks look one up, each layer has an embedding of its own, a slice of
+
+    (layer_embed[token] + layer_embed_norm(layer_embed_mix(embed[token]))) / √2
 
 Its float tensors have the names of `tensor_shapes`. Matrices are `[outputs, inputs]`, gains
 multiply as they stand, and `embed` includes any embedding scale.
@@ -35,6 +39,7 @@ class Graph:
     """Of the norms before the blocks and the head. A layer norm has a bias, and takes the mean."""
     learned_positions: bool = False
     head_bias: bool = False
+    logit_cap: float | None = None
 
     def linears(self, block: Block) -> dict[str, Linear]:
         return block.linears(Axis(self.hidden_size))
@@ -42,6 +47,19 @@ class Graph:
     @property
     def blocks(self) -> list[Block]:
         return [block for layer in self.layers for block in layer]
+
+    @cached_property
+    def lookup_size(self) -> int:
+        return max(block.lookup_size for block in self.blocks)
+
+    @cached_property
+    def history(self) -> int:
+        return max(block.history for block in self.blocks)
+
+    @cached_property
+    def long_from(self) -> int:
+        """A text of more tokens than this is *long*: LongRoPE turns all of it in another way."""
+        return min(block.long_from or self.max_positions for block in self.blocks)
 
     def with_blocks(self, change: Callable[[Block], Block]) -> "Graph":
         return replace(self, layers=tuple(tuple(map(change, layer)) for layer in self.layers))
@@ -52,6 +70,11 @@ class Graph:
         shapes: Shapes = {"embed": head}
         if self.learned_positions:
             shapes["positions"] = (self.max_positions, hidden)
+        if self.lookup_size:
+            width = len(self.layers) * self.lookup_size
+            shapes["layer_embed"] = (self.vocab_size, width)
+            shapes["layer_embed_mix.weight"] = (width, hidden)
+            shapes["layer_embed_norm.gain"] = (self.lookup_size,)
         for index, layer in enumerate(self.layers):
             for block in layer:
                 own = {f"layers.{index}.{it}": shape for it, shape in self._shapes(block).items()}
@@ -61,11 +84,13 @@ class Graph:
         return shapes | self._pre_norm("final_norm") | _linear("head", head, self.head_bias)
 
     def _shapes(self, block: Block) -> Shapes:
-        shapes = self._pre_norm(f"{block.kind}_norm")
+        shapes = self._pre_norm(f"{block.kind}_norm") if block.pre_norm else {}
         for name, it in self.linears(block).items():
             shapes |= _linear(name, (it.outputs.length, it.inputs.length), name in block.biases)
         if block.post_norm:
             shapes[f"{block.kind}_post_norm.gain"] = (self.hidden_size,)
+        if block.rescale:
+            shapes[f"{block.kind}_rescale.gain"] = (1,)
         return shapes | {name: (axis.length,) for name, axis in block.vectors().items()}
 
     def _pre_norm(self, name: str) -> Shapes:

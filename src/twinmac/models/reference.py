@@ -12,15 +12,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from twinmac.errors import TwinmacError
-from twinmac.models.blocks.block import Floats
+from twinmac.models.blocks.block import Block, Floats
 from twinmac.models.graph import Graph, Weights
 from twinmac.models.rows import Row
 
-Observer = Callable[[str, Floats], object]
-"""Is shown the name of each of a layer's linears, and its input `[B, T, inputs]`."""
+Observer = Callable[[str, Floats], Floats | None]
+"""Is shown the name of each linear and its input `[B, T, inputs]`. It may give another input."""
 
 _SLICE_VALUES = 1 << 20
-_START = Row(token=0, position=0, slot=0)
 
 
 def row_slices(shape: tuple[int, ...]) -> list[slice]:
@@ -40,77 +39,103 @@ def normalize(x: Floats, eps: float, centred: bool = False) -> Floats:
 class Cache:
     """What the blocks keep of a batch of sequences of one length."""
 
-    states: list[list[NDArray[Any]]]
-    """By layer and block."""
+    states: dict[str, NDArray[Any]]
     slots: int
     length: int = 0
     """Where the next tokens go unless they say otherwise. Lower it to forget the latest."""
 
 
-class FloatModel:
-    """`hidden` is the residual stream, `[B, T, hidden_size]`.
+@dataclass
+class Flow:
+    """A batch on its way through the layers."""
 
-    `forward` is `embed` and then each `layer`. Call those two yourself to go a layer at a time.
-    """
+    tokens: NDArray[np.intp]
+    hidden: Floats
+    """The residual stream, `[B, T, hidden_size]`."""
+    states: dict[str, NDArray[Any]]
+    """What blocks keep, by names such as `3.attn`. Without a cache, only what later ones read."""
+    first: Row
+
+    def part(self, sequences: slice) -> "Flow":
+        """A view."""
+        states = {name: it[sequences] for name, it in self.states.items()}
+        return Flow(self.tokens[sequences], self.hidden[sequences], states, self.first)
+
+
+class FloatModel:
+    """`forward` is `begin` and then each `layer`. Call those yourself to go a layer at a time."""
 
     def __init__(self, graph: Graph, weights: Weights) -> None:
         self.graph = graph
         self.weights = weights
 
     def new_cache(self, batch: int, slots: int, dtype: DTypeLike = np.float32) -> Cache:
-        states = [
-            [np.zeros((batch, *block.state_shape(slots)), dtype) for block in layer]
-            for layer in self.graph.layers
-        ]
+        states = {
+            _state_name(index, block): np.zeros((batch, *shape), dtype)
+            for index, layer in enumerate(self.graph.layers)
+            for block in layer
+            if math.prod(shape := block.state_shape(slots))
+        }
         return Cache(states, slots)
 
     def forward(
         self, tokens: ArrayLike, cache: Cache | None = None, first: Row | None = None
     ) -> Floats:
         """Run `[B, T]` tokens from `first` on, or after those in the cache, and add them to it."""
-        length = cache.length if cache else 0
-        first = first or Row(token=0, position=length, slot=length)
-        hidden = self.embed(tokens, first.position)
-        if cache and first.place(first.slot + hidden.shape[1] - 1) >= cache.slots:
-            raise TwinmacError(f"the context of {cache.slots} tokens is full")
+        flow = self.begin(tokens, cache, first)
         for index in range(len(self.graph.layers)):
-            hidden = self.layer(index, hidden, cache, first)
+            self.layer(index, flow)
         if cache:
-            cache.length = first.slot + hidden.shape[1]
-        return hidden
+            cache.length = flow.first.slot + flow.tokens.shape[1]
+        return flow.hidden
 
     def logits(self, hidden: Floats) -> Floats:
         """The final norm and the head, for any leading axes."""
-        return self.linear("head", self.norm("final_norm", hidden))
+        logits, cap = self.linear("head", self.norm("final_norm", hidden)), self.graph.logit_cap
+        return np.tanh(logits / np.float32(cap)) * np.float32(cap) if cap else logits
 
-    def embed(self, tokens: ArrayLike, start: int = 0) -> Floats:
+    def begin(
+        self, tokens: ArrayLike, cache: Cache | None = None, first: Row | None = None
+    ) -> Flow:
         graph, ids = self.graph, np.asarray(tokens, np.intp)
-        end = start + ids.shape[1]
+        (batch, count), start = ids.shape, first.position if first else cache.length if cache else 0
+        end = start + count
+        first = first or Row(0, start, start, is_long=end > graph.long_from)
         if not ids.size or ids.min() < 0 or ids.max() >= graph.vocab_size:
             raise TwinmacError(f"give at least one token id, each below {graph.vocab_size}")
         if end > graph.max_positions:
             raise TwinmacError(f"{end} tokens exceed the model's limit of {graph.max_positions}")
-        hidden = self.weights.read("embed", ids.ravel()).reshape(*ids.shape, -1)
+        if cache and first.place(first.slot + count - 1) >= cache.slots:
+            raise TwinmacError(f"the context of {cache.slots} tokens is full")
+        hidden = self.weights.read("embed", ids.ravel()).reshape(batch, count, -1)
         if graph.learned_positions:
-            hidden = hidden + self.weights.read("positions", slice(start, end))
-        return hidden
+            hidden += self.weights.read("positions", slice(start, end))
+        if cache:
+            return Flow(ids, hidden, cache.states, first)
+        borrowers = (it for it in graph.blocks if it.state_layer is not None)
+        shapes = {_state_name(0, it): (batch, *it.state_shape(count)) for it in borrowers}
+        return Flow(ids, hidden, {it: np.zeros(shapes[it], np.float32) for it in shapes}, first)
 
-    def layer(
-        self,
-        index: int,
-        hidden: Floats,
-        cache: Cache | None = None,
-        first: Row = _START,
-        observe: Observer = lambda name, inputs: None,
-    ) -> Floats:
-        for number, block in enumerate(self.graph.layers[index]):
-            state = cache.states[index][number] if cache else None
-            scope = _Scope(self, f"layers.{index}.", first, state, observe)
-            update = block.forward(scope, scope.norm(f"{block.kind}_norm", hidden))
-            if block.post_norm:
-                update = scope.norm(f"{block.kind}_post_norm", update)
-            hidden = hidden + update
-        return hidden
+    def layer(self, index: int, flow: Flow, observe: Observer | None = None) -> None:
+        for block in self.graph.layers[index]:
+            self.block(index, block, flow, observe)
+
+    def block(self, index: int, block: Block, flow: Flow, observe: Observer | None = None) -> None:
+        """One of layer `index`, in place."""
+        scope, x = _Scope(self, index, block, flow, observe), flow.hidden
+        update = block.forward(scope, scope.norm(f"{block.kind}_norm", x) if block.pre_norm else x)
+        x += scope.norm(f"{block.kind}_post_norm", update) if block.post_norm else update
+        if block.rescale:
+            x *= scope.read(f"{block.kind}_rescale.gain")
+
+    def layer_embeddings(self, tokens: NDArray[np.intp], layers: range) -> Floats:
+        """`[len(tokens), len(layers), lookup_size]`"""
+        read, size = self.weights.read, self.graph.lookup_size
+        columns = slice(layers.start * size, layers.stop * size)
+        mixed = read("embed", tokens) @ read("layer_embed_mix.weight", columns).T
+        values = self.norm("layer_embed_norm", mixed.reshape(len(tokens), -1, size))
+        values += read("layer_embed", tokens)[:, columns].reshape(values.shape)
+        return values * np.float32(0.5**0.5)
 
     def norm(self, name: str, x: Floats) -> Floats:
         is_layer_norm = f"{name}.bias" in self.graph.tensor_shapes
@@ -132,20 +157,31 @@ class FloatModel:
         return y
 
 
-@dataclass
+def _state_name(layer: int, block: Block) -> str:
+    return f"{layer if block.state_layer is None else block.state_layer}.{block.kind}"
+
+
 class _Scope:
-    model: FloatModel
-    prefix: str
-    first: Row
-    state: NDArray[Any] | None
-    observe: Observer
+    def __init__(
+        self, model: FloatModel, layer: int, block: Block, flow: Flow, observe: Observer | None
+    ) -> None:
+        self._model, self._layer, self._tokens, self._observe = model, layer, flow.tokens, observe
+        self.first, self.state = flow.first, flow.states.get(_state_name(layer, block))
 
     def read(self, name: str) -> Floats:
-        return self.model.weights.read(self.prefix + name)
+        return self._model.weights.read(f"layers.{self._layer}.{name}")
 
     def linear(self, name: str, x: Floats) -> Floats:
-        self.observe(name, x)
-        return self.model.linear(self.prefix + name, x)
+        if self._observe and (replaced := self._observe(name, x)) is not None:
+            x = replaced
+        return self._model.linear(f"layers.{self._layer}.{name}", x)
 
-    def norm(self, name: str, x: Floats) -> Floats:
-        return self.model.norm(self.prefix + name, x)
+    def norm(self, name: str | None, x: Floats) -> Floats:
+        if name is None:
+            return normalize(x, self._model.graph.norm_eps)
+        return self._model.norm(f"layers.{self._layer}.{name}", x)
+
+    def look_up(self) -> Floats:
+        tokens, places = np.unique(self._tokens, return_inverse=True)
+        own = range(self._layer, self._layer + 1)
+        return self._model.layer_embeddings(tokens, own)[places.reshape(self._tokens.shape), 0]

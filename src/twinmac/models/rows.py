@@ -1,6 +1,7 @@
 """A pass over the weights is a list of rows."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from twinmac.errors import TwinmacError
@@ -26,10 +27,18 @@ class Row(NamedTuple):
     pages: Sequence[int] = IN_ORDER
     """Its sequence: the page of the pool that holds each 64 slots."""
     wants_logits: bool = False
+    is_long: bool = False
+    """Whether its text has passed the graph's `long_from`."""
 
     def place(self, slot: int) -> int:
         """In the pool, of one of its sequence's slots."""
         return self.pages[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS
+
+    def earlier_places(self, most: int) -> list[int]:
+        """Those of the tokens before it in its own text, from the nearest back."""
+        group, slots = self.slot // GROUP * GROUP, reversed(range(self.slot))
+        seen = (it for it in slots if it < group or not self.hidden >> it - group & 1)
+        return list(map(self.place, islice(seen, most)))
 
     def adjoins(self, other: "Row") -> bool:
         """Whether it has the next slot of the same sequence."""
@@ -42,18 +51,27 @@ class Row(NamedTuple):
 
 
 def text_rows(
-    tokens: Sequence[int], start: int, logits: Logits, pages: Sequence[int] = IN_ORDER
+    tokens: Sequence[int],
+    start: int,
+    logits: Logits,
+    pages: Sequence[int] = IN_ORDER,
+    is_long: bool = False,
 ) -> list[Row]:
     """Tokens from position `start` on, each in the slot of its position, seeing all so far."""
     end = start + len(tokens)
     first_wanted = {"none": end, "last": end - 1, "all": start}[logits]
     return [
-        Row(token, at, at, 0, pages, at >= first_wanted) for at, token in enumerate(tokens, start)
+        Row(token, at, at, 0, pages, at >= first_wanted, is_long)
+        for at, token in enumerate(tokens, start)
     ]
 
 
 def tree_rows(
-    tokens: Sequence[int], parents: Sequence[int], start: int, pages: Sequence[int] = IN_ORDER
+    tokens: Sequence[int],
+    parents: Sequence[int],
+    start: int,
+    pages: Sequence[int] = IN_ORDER,
+    is_long: bool = False,
 ) -> list[Row]:
     """A token at position `start` and guesses after it, each following the one at `parents`.
 
@@ -61,11 +79,12 @@ def tree_rows(
     a guess must lie in the group of its position: only the last group may branch. A branch must
     also be shorter than any sliding window.
     """
-    rows = [Row(tokens[0], start, start, 0, pages, True)]
+    rows = [Row(tokens[0], start, start, 0, pages, True, is_long)]
     for slot, (token, index) in enumerate(zip(tokens[1:], parents, strict=True), start + 1):
         parent, group = rows[index], slot // GROUP * GROUP
         if parent.position + 1 < group:
             raise TwinmacError(f"a guess at position {parent.position + 1} cannot have slot {slot}")
         between = (1 << slot - group) - (1 << parent.slot + 1 - group)
-        rows.append(Row(token, parent.position + 1, slot, parent.hidden | between, pages, True))
+        hidden = parent.hidden | between
+        rows.append(Row(token, parent.position + 1, slot, hidden, pages, True, is_long))
     return rows

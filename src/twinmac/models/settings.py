@@ -17,6 +17,7 @@ MAX_SIZE = 1 << 24
 _DERIVED_IF_NULL = {
     *("num_key_value_heads", "head_dim", "n_inner", "layer_types", "sliding_window"),
     *("factor", "attention_factor", "beta_fast", "beta_slow", "partial_rotary_factor"),
+    *("no_rope_layers", "full_attn_idxs"),
 }
 """transformers works these out from other keys. Any other null means "off", or nothing at all."""
 
@@ -58,6 +59,9 @@ class Settings:
         """The same, with values for the keys that are absent. A null stays null."""
         return Settings({**defaults, **self.values}, self.source)
 
+    def with_values(self, **values: Any) -> "Settings":
+        return Settings({**self.values, **values}, self.source)
+
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = json.dumps(self.values.get(key))[:80]
         raise TwinmacError(f"{self.source}: {key} is {value}, but {reason}")
@@ -88,6 +92,12 @@ class Settings:
         if not 0 < value < math.inf:
             self.refuse(key, "it must be positive and finite")
         return value
+
+    def size_or_none(self, key: str) -> int | None:
+        return self.size(key) if self.has(key) else None
+
+    def number_or_none(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
 
     def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
         name = self.get(key, str, default)

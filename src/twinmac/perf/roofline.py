@@ -14,9 +14,10 @@ def phase_figures(
     """The figures of each stream's prompt, and of their plain decode after that.
 
     Prefill must read the weights once a prompt, and decode once a pass, with the KV caches.
-    Only the weights' own MACs count: attention and padding are overhead.
+    Only the weights' own MACs count: attention and padding are overhead. Of a prompt, only the last
+    token needs the head, and any last layers that only read others' keys and values.
     """
-    graph, layer_weights, weight_bytes = device.graph, 0, 0.0
+    graph, layer_weights, weight_bytes, prompt_weights = device.graph, 0, 0.0, 0
     for layer, blocks in zip(device.layers, graph.layers, strict=True):
         linears = {name: it for block in blocks for name, it in graph.linears(block).items()}
         for matrix in layer.matrices.values():
@@ -25,6 +26,8 @@ def phase_figures(
             )
             layer_weights += count
             weight_bytes += count * matrix.format.unit_bytes / (BLOCK * GROUP)
+        if all(block.state_layer is None for block in blocks):
+            prompt_weights = layer_weights
     head_weights = graph.vocab_size * graph.hidden_size
     weight_bytes += head_weights * device.head.format.unit_bytes / (BLOCK * GROUP)
     lengths = range(prefill.tokens // streams + 1, (prefill.tokens + decode.tokens) // streams + 1)
@@ -35,7 +38,8 @@ def phase_figures(
         "prefill": _figures(
             prefill,
             hardware,
-            macs=prefill.tokens * layer_weights + streams * head_weights,
+            macs=prefill.tokens * prompt_weights
+            + streams * (layer_weights - prompt_weights + head_weights),
             least_bytes=streams * weight_bytes,
             macs_per_clock=hardware.gemm.macs_per_clock,
         ),

@@ -1,6 +1,6 @@
 """From a float graph to 4-bit weights. `convert` runs the steps; docs/quality.md explains them."""
 
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 """Raised whenever the same checkpoint would give another file, so that caches convert anew."""
 
 CANDIDATES = 32

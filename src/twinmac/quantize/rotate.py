@@ -32,11 +32,11 @@ def find_outliers(model: FloatModel, tokens: NDArray[np.intp]) -> NDArray[np.flo
     They span the outlier channels along their principal axes, as such channels move together.
     """
     graph, width = model.graph, model.graph.hidden_size
-    hidden = model.embed(tokens)
+    flow = model.begin(tokens)
     found, moments = np.zeros(width, bool), np.zeros((width, width))
     for index in range(len(graph.layers)):
-        hidden = model.layer(index, hidden)
-        rows = normalize(hidden, graph.norm_eps).reshape(-1, width)
+        model.layer(index, flow)
+        rows = normalize(flow.hidden, graph.norm_eps).reshape(-1, width)
         moments += rows.T @ rows
         energy = np.square(rows).mean(axis=0)
         if np.median(energy) < DROWNED_ENERGY * energy.mean():
@@ -70,7 +70,7 @@ class Rotated:
 
         random = np.random.default_rng(SEED)
         sizes = dict.fromkeys(
-            graph.linears(block)[it.writer].outputs.size
+            graph.linears(block)[it.reader].inputs.size
             for block in graph.blocks
             for it in _rotatable(block)
         )
@@ -84,9 +84,9 @@ class Rotated:
         """Whether channels of the stream can still differ widely in size."""
 
     def read(self, name: str, rows: Selection = slice(None)) -> Floats:
-        if name in ("embed", "positions"):
+        if name in ("embed", "positions", "layer_embed_mix.weight"):
             return self._turn(self._weights.read(name, rows))
-        module, kind = name.rsplit(".", 1)
+        module, _, kind = name.rpartition(".")
         layer, _, part = module.rpartition(".")
         if part in self._pre_norms:
             return np.ones(self.graph.hidden_size, np.float32)[rows]
@@ -120,7 +120,8 @@ class Rotated:
         read = self._weights.read
         weight = read(f"{module}.weight", rows)
         if kind == "weight":
-            return self._turn(weight * read(f"{norm}.gain"))
+            has_gain = f"{norm}.gain" in self._original
+            return self._turn(weight * read(f"{norm}.gain") if has_gain else weight)
         bias = np.zeros(len(weight), np.float32)
         if f"{module}.bias" in self._original:
             bias += read(f"{module}.bias", rows)

@@ -25,7 +25,7 @@ _LOGIT_NOISE = 2.0**-8 / 12
 def layer_sections(device: DeviceLayer, layer: FloatLayer) -> Bytes:
     """A layer's sections, back to back. It uses up the layer's Hessians."""
     tensors, tiles = dict(layer.tensors), {}
-    for block in layer.graph.blocks:
+    for block in layer.blocks:
         tensors |= {name: axis.arrange(tensors[name]) for name, axis in block.vectors().items()}
 
     def joined(matrix: Matrix, kind: str) -> Floats:
@@ -56,7 +56,8 @@ def head_sections(
     # Softmax ignores what all logits share, and BF16 is finest near zero: take out a typical row.
     seen = np.unique(tokens)
     typical = read("head.weight", seen)
-    centre = typical.mean(axis=0)
+    cap = graph.logit_cap  # That does depend on what they share.
+    centre = typical.mean(axis=0) * (not cap)
     hessian = inputs.T @ inputs / len(inputs)
     gain = np.ones_like(centre)
     if device.pre_norm_gains:
@@ -65,7 +66,9 @@ def head_sections(
     rounder = Rounder(hessian * np.outer(gain, gain))
     slices = _channel_slices(graph.vocab_size)
     parts = [
-        _tiles(rounder, (read("head.weight", rows) - centre) / gain, device.head.format)
+        _tiles(
+            rounder, (read("head.weight", rows) - centre) / (gain * (cap or 1)), device.head.format
+        )
         for rows in slices
     ]
     vectors = [gain] if device.pre_norm_gains else []
@@ -77,8 +80,9 @@ def head_sections(
     )
     if device.head.has_bias:
         bias = np.concatenate([read("head.bias", rows) for rows in slices])
-        vectors.append(bias - bias[seen].mean())
-        constant = bias[seen].mean() - weights @ vectors[-1][: len(weights)]
+        shared = 0 if cap else bias[seen].mean()
+        vectors.append((bias - shared) / (cap or 1))
+        constant = shared - weights @ vectors[-1][: len(weights)]
     sections = np.concatenate([*map(_vector, vectors), *(tiles for tiles, _ in parts)])
     return {"sections": sections, "offset": np.append(constant, weights).astype("<f4")}
 
@@ -102,6 +106,16 @@ def table_rows(model: FloatModel, name: str, width: int) -> Iterator[NDArray[Any
     for rows in row_slices(model.graph.tensor_shapes[name]):
         values = to_bf16(model.weights.read(name, rows))
         yield np.pad(values, ((0, 0), (0, width - values.shape[1])))
+
+
+def input_rows(device: DeviceGraph, model: FloatModel, tokens: NDArray[np.intp]) -> Floats:
+    """Each token's embedding and then each layer's, as `DeviceGraph.input_column` has them."""
+    graph, layers = model.graph, range(len(model.graph.layers))
+    rows = np.zeros((len(tokens), device.input_length), np.float32)
+    rows[:, : graph.hidden_size] = model.weights.read("embed", tokens)
+    for index, values in enumerate(model.layer_embeddings(tokens, layers).swapaxes(0, 1)):
+        rows[:, device.input_column(index) :][:, : graph.lookup_size] = values
+    return rows
 
 
 def _tiles(rounder: Rounder, matrix: Floats, form: WeightFormat) -> tuple[Bytes, Floats]:

@@ -7,7 +7,7 @@ is then grown again, and that repeats while its new nodes promise more than a pa
 from twinmac.compiler.batches import ANYWHERE, Batch, next_batch_size
 from twinmac.compiler.memory.lists import TABLE_ENTRIES
 from twinmac.runtime.guessing import DRAFT, Guesses
-from twinmac.runtime.pool import Lease, Pool
+from twinmac.runtime.pool import Lease
 from twinmac.runtime.runner import DeviceRunner, Outcome
 from twinmac.runtime.stream import Piece, Stream, batch_of, root_rows, tokens_of
 
@@ -24,15 +24,16 @@ class Drafter:
         self.forget()
 
     def forget(self) -> None:
-        self._pool = Pool(self._runner.pages)
+        self._pool = self._runner.new_pool()
         self._leases: dict[Stream, Lease] = {}
 
     def improve(
         self, trees: dict[Stream, Guesses], streams: list[Stream], runs: list[Outcome]
     ) -> None:
         """Replace some of the `trees`, and add to the `runs` those that this took."""
-        for stream in [it for it in self._leases if not it.lease]:
-            self._pool.release(self._leases.pop(stream), stream.text)
+        for stream, lease in list(self._leases.items()):
+            if not (stream.lease and self._pool.suits(lease, len(stream.text))):
+                self._pool.release(self._leases.pop(stream), stream.text)
         self._read_on([it for it in streams if it.lease and it.new_guesser], runs)
         for _ in range(MOST_PASSES):
             if not (pieces := self._worthwhile(trees)):

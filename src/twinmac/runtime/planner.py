@@ -8,7 +8,7 @@ from collections import deque
 
 from twinmac.compiler.batches import ANYWHERE, next_batch_size
 from twinmac.compiler.memory.lists import TABLE_ENTRIES
-from twinmac.runtime.pool import Lease, Pool
+from twinmac.runtime.pool import Lease
 from twinmac.runtime.runner import Runner
 from twinmac.runtime.stream import Piece, Stream
 from twinmac.spec.layout import PAGE_SLOTS, ceil_div
@@ -21,7 +21,7 @@ class Planner:
         self._runner = runner
         self.rows = runner.max_tokens(ANYWHERE)
         self._most_running = min(streams, self.rows)
-        self.pool = Pool(runner.pages)
+        self.pool = runner.new_pool()
         self.arrivals: deque[Stream] = deque()
         """Any thread may add to these."""
         self.streams: list[Stream] = []
@@ -37,6 +37,8 @@ class Planner:
             length = len(stream.text) + stream.awaited
             if stream.is_over():
                 self._retire(stream)
+            elif stream.lease and not self.pool.suits(stream.lease, length):
+                self._pause(stream)
             elif (lease := stream.lease) and self._make_room(stream, lease, length):
                 if stream.is_reading:
                     readers.append(stream)
@@ -57,7 +59,7 @@ class Planner:
 
     def forget(self) -> None:
         """Trust no page, and no plan."""
-        self.pool = Pool(self._runner.pages)
+        self.pool = self._runner.new_pool()
         for stream in self.streams:
             stream.lease, stream.awaited = None, 0
 

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twinmac.models.settings import MAX_SIZE
 from twinmac.spec.layout import PAGE_SLOTS, ceil_div
 
-_NONE = -1
+_NONE, _LONG = -1, -2
+"""What comes before a text's first page. A long text shares no page with a short one."""
 
 
 @dataclass(eq=False)
@@ -23,6 +25,7 @@ class Lease:
     filled: int = 0
     noted: int = 0
     """How much of that the pool knows."""
+    is_long: bool = False
 
     @property
     def slots(self) -> int:
@@ -37,8 +40,10 @@ class Copy(NamedTuple):
 class Pool:
     """`copies` must be made, in order, before the next pass that is started."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, long_from: int = MAX_SIZE) -> None:
         self.size = self.free = pages
+        self.long_from = long_from
+        """A lease is for texts of at most so many tokens, or for longer ones."""
         self.copies: list[Copy] = []
         self._tokens = np.full((pages, PAGE_SLOTS), _NONE, np.int32)
         self._parents = np.full(pages, _NONE)
@@ -49,13 +54,14 @@ class Pool:
 
     def claim(self, text: list[int], slots: int, spare_pages: int = 0) -> Lease | None:
         """Room for `slots`, filled with as much of `text` as is known, if there is room."""
-        shared, partial, tokens = self._match(text)
+        is_long = slots > self.long_from
+        shared, partial, tokens = self._match(text, _LONG if is_long else _NONE)
         unused = int((self._users[shared] == 0).sum())
         if ceil_div(slots, PAGE_SLOTS) - len(shared) + unused + spare_pages > self.free:
             return None
         self._users[shared] += 1
         self.free -= unused
-        lease = Lease(shared, len(shared) * PAGE_SLOTS + tokens, len(shared) * PAGE_SLOTS)
+        lease = Lease(shared, len(shared) * PAGE_SLOTS + tokens, len(shared) * PAGE_SLOTS, is_long)
         if tokens:
             if self._tokens[partial, tokens] == _NONE and not self._users[partial]:
                 self._used_at[partial] = _NONE  # Nothing is lost if it is taken as it is.
@@ -64,6 +70,10 @@ class Pool:
             self.note(lease, text)
         self.extend(lease, slots)
         return lease
+
+    def suits(self, lease: Lease, length: int) -> bool:
+        """If not, a text that has grown so far must be read again."""
+        return lease.is_long or length <= self.long_from
 
     def extend(self, lease: Lease, slots: int) -> bool:
         """Says whether there was room."""
@@ -94,13 +104,13 @@ class Pool:
     def _add_page(self, lease: Lease) -> None:
         page = int(np.where(self._users, np.inf, self._used_at).argmin())
         self._tokens[page], self._users[page] = _NONE, 1
-        self._parents[page] = lease.pages[-1] if lease.pages else _NONE
+        self._parents[page] = lease.pages[-1] if lease.pages else _LONG if lease.is_long else _NONE
         self.free -= 1
         lease.pages.append(page)
 
-    def _match(self, text: list[int]) -> tuple[list[int], int, int]:
+    def _match(self, text: list[int], root: int) -> tuple[list[int], int, int]:
         """The whole pages with which a text begins, a page that has more of it, and how much."""
-        ends, last, partial, tokens = np.array([_NONE]), _NONE, _NONE, 0
+        ends, last, partial, tokens = np.array([root]), root, _NONE, 0
         for start in range(0, len(text), PAGE_SLOTS):
             part = text[start : start + PAGE_SLOTS]
             (pages,) = np.isin(self._parents, ends).nonzero()
@@ -113,7 +123,7 @@ class Pool:
             ends = pages[lengths == PAGE_SLOTS]  # Two streams may have computed the same.
             last = ends[0]
         shared = []
-        while last != _NONE:
+        while last != root:
             shared.append(int(last))
             last = self._parents[last]
         return shared[::-1], partial, tokens

@@ -17,9 +17,10 @@ from twinmac.models.blocks.block import Floats
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
 from twinmac.models.rows import Row
+from twinmac.models.settings import MAX_SIZE
 from twinmac.perf.usage import Usage
 from twinmac.runtime.logits import LogitRows, lay_out
-from twinmac.runtime.pool import Copy
+from twinmac.runtime.pool import Copy, Pool
 from twinmac.runtime.prices import PriceList
 from twinmac.spec.layout import PAGE_SLOTS
 from twinmac.spec.numbers import from_bf16
@@ -50,8 +51,12 @@ class Runner(ABC):
     vocab_size: int
     pages: int
     """Of its pool."""
+    long_from: int = MAX_SIZE
     logit_bits: type = np.int16
     """The integers that hold its logits' bits."""
+
+    def new_pool(self) -> Pool:
+        return Pool(self.pages, self.long_from)
 
     @abstractmethod
     def max_tokens(self, position: int | None) -> int:
@@ -102,7 +107,7 @@ class DeviceRunner(Runner):
         self.compiled, self.device = compiled, device
         self._model, self._ddr = model, compiled.ddr
         self.vocab_size, self.pages = compiled.graph.head.outputs, compiled.ddr.pages
-        self.prices = PriceList(compiled)
+        self.prices, self.long_from = PriceList(compiled), compiled.graph.graph.long_from
         self._states = [
             it
             for segment in self._ddr.segments
@@ -184,11 +189,11 @@ class FloatRunner(Runner):
 
     def __init__(self, model: FloatModel, pages: int) -> None:
         self._model, self.vocab_size, self.pages = model, model.graph.vocab_size, pages
-        self._pool = model.new_cache(1, pages * PAGE_SLOTS)
+        self._pool, self.long_from = model.new_cache(1, pages * PAGE_SLOTS), model.graph.long_from
 
     def copy_page(self, source: int, target: int) -> None:
         old, new = (slice(it * PAGE_SLOTS, (it + 1) * PAGE_SLOTS) for it in (source, target))
-        for state in (it for layer in self._pool.states for it in layer if it.size):
+        for state in self._pool.states.values():
             state[..., new, :] = state[..., old, :]
 
     def max_tokens(self, position: int | None) -> int:

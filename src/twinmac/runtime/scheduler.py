@@ -93,7 +93,7 @@ class Scheduler:
                 self._step(goes_on=False)
             lease = self.planner.borrow(len(text))
             self.runner.copy_pages(self.planner.pool.copies)
-            rows = text_rows(text, 0, "all", lease.pages)
+            rows = text_rows(text, 0, "all", lease.pages, lease.is_long)
             for batch in plan_batches(rows, self.runner.max_tokens, engine):
                 yield self.runner.run(batch).logits.values()
             self.planner.pool.release(lease, text)
@@ -283,6 +283,8 @@ class Scheduler:
         rows, chains, trees = sum(it.end - it.start for it in pieces), {}, {}
         for (stream, lease, _, end, *_), forced in guessing:
             limit = max(min((self.planner.rows - rows) // len(guessing), stream.end - end - 1), 0)
+            if not lease.is_long:
+                limit = min(limit, self.planner.pool.long_from - end)
             if not self.planner.has_room(lease, end + limit):
                 limit = lease.slots - end
             if forced:

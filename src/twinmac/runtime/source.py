@@ -2,8 +2,9 @@
 
 import shutil
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from twinmac.compiler.model import CompiledModel
 from twinmac.errors import TwinmacError
@@ -11,8 +12,8 @@ from twinmac.host.cache import cache_folder, cached
 from twinmac.host.outputs import writing_file
 from twinmac.host.progress import say
 from twinmac.models.checkpoint import Checkpoint, open_checkpoint, read_graph
-from twinmac.models.checkpoint.files import is_part_of
-from twinmac.models.checkpoint.hub import local_path
+from twinmac.models.checkpoint.files import CONVERTED_SUFFIX, is_part_of
+from twinmac.models.checkpoint.hub import find_converted, local_path
 from twinmac.models.converted import FORMAT_VERSION, SIGNATURE, ConvertedModel, is_converted
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.text import Text
@@ -37,6 +38,8 @@ class ModelSource:
         else:
             self.name, self.graph = self._opened.origin.name, self._opened.graph.graph
             self._fingerprint = self._opened.origin.fingerprint
+            if "fault" in (check := self._opened.check or {}):
+                say(f"Warning: {model} is broken: {check['fault']}.")
 
     @cached_property
     def text(self) -> Text:
@@ -80,7 +83,9 @@ class ModelSource:
             raise TwinmacError(f"{place} is not the checkpoint that {self._model} was made from")
         return checkpoint
 
-    def convert(self, output: Path, calibration: str | None = None) -> None:
+    def convert(
+        self, output: Path, calibration: str | None = None, keep_broken: bool = False
+    ) -> None:
         """Write a converted file: a copy of the cache's, if that has the same settings."""
         if not isinstance(self._opened, Checkpoint):
             raise TwinmacError(f"{self._model} is already converted: give its float checkpoint")
@@ -90,12 +95,15 @@ class ModelSource:
             shutil.copyfile(self._cached_file, output)
         else:
             from twinmac.quantize.convert import convert  # It needs SciPy, which is slow to import.
-            from twinmac.runtime.writing import write_choices
+            from twinmac.runtime.finishing import finish
 
-            convert(self._opened, output, calibration, write_choices)
+            convert(self._opened, output, calibration, partial(finish, self._opened, keep_broken))
+        say(_verdict(ConvertedModel.open(output).check))
 
     def checkpoint_holds(self, path: Path) -> bool:
-        return isinstance(self._opened, Checkpoint) and is_part_of(self._opened.folder, path)
+        return isinstance(self._opened, Checkpoint) and any(
+            is_part_of(it, path) for it in self._opened.folders
+        )
 
     def _open_cached(self) -> ConvertedModel | None:
         """The cache's conversion, unless it is missing, damaged or another model's."""
@@ -112,14 +120,28 @@ class ModelSource:
 
 
 def convert(
-    model: str | Path, output: Path, calibration: str | None = None, force: bool = False
+    model: str | Path,
+    output: Path,
+    calibration: str | None = None,
+    force: bool = False,
+    keep_broken: bool = False,
 ) -> None:
     """Convert to a file of the user's. `force` replaces any that is not of the checkpoint."""
     with writing_file(output, SIGNATURE, force) as scratch:
         source = ModelSource(model)
         if not is_converted(output) and source.checkpoint_holds(output):
             raise TwinmacError(f"{output} belongs to the checkpoint: write somewhere else")
-        source.convert(scratch, calibration)
+        source.convert(scratch, calibration, keep_broken)
+
+
+def _verdict(check: dict[str, Any] | None) -> str:
+    if not check:
+        return "It is too wide for kv260, so it was not compared with the float model."
+    broken = f"\nWarning: it is broken: {check['fault']}." if "fault" in check else ""
+    return (
+        f"Beside the float model, on {check['tokens']} tokens that calibration did not see: "
+        f"KL {check['kl']:.3g}, top-1 agreement {check['top1_agreement']:.1%}.{broken}"
+    )
 
 
 def read_shape(model: str | Path) -> DeviceGraph:
@@ -135,7 +157,7 @@ def compile_shape(model: str | Path, hardware: HardwareLike, context: int | None
 
 
 def _open_converted(model: str | Path) -> ConvertedModel | None:
-    path = local_path(model)
-    if path and (is_converted(path) or (path.suffix == ".twinmac" and path.is_file())):
+    path = local_path(model) or find_converted(model)
+    if path and (is_converted(path) or (path.suffix == CONVERTED_SUFFIX and path.is_file())):
         return ConvertedModel.open(path)
     return None

@@ -95,13 +95,11 @@ class Piece(NamedTuple):
 
     def rows(self) -> list[Row]:
         """Without their tokens, the last of which may not be known yet."""
-        pages, parents = self.lease.pages, self.guesses.parents
+        own, parents = (self.lease.pages, self.lease.is_long), self.guesses.parents
         logits = "all" if self.stream.scores_prompt() else "none"
-        rows = text_rows(
-            [0] * (self.end - self.start - self.wants_token), self.start, logits, pages
-        )
+        rows = text_rows([0] * (self.end - self.start - self.wants_token), self.start, logits, *own)
         if self.wants_token:
-            rows += tree_rows([0] * (1 + len(parents)), parents, self.end - 1, pages)
+            rows += tree_rows([0] * (1 + len(parents)), parents, self.end - 1, *own)
         return rows
 
 

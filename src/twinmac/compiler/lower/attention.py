@@ -15,7 +15,7 @@ from twinmac.compiler.lower.positions import RopeTable, has_key_offsets, key_off
 from twinmac.compiler.lower.sub_batch import Stretch, SubBatch
 from twinmac.compiler.memory.l2 import Allocator, L2Rows, block_words
 from twinmac.compiler.memory.plan import Shape
-from twinmac.models.blocks.attention import Attention
+from twinmac.models.blocks.attention import Attention, Rope
 from twinmac.spec.isa import MAX_BODY, OPEN_BLOCKS, MatmulFlags, Opcode, StoreFlags, VectorFlags
 from twinmac.spec.layout import (
     BLOCK,
@@ -33,8 +33,8 @@ from twinmac.spec.weights import KEYS, VALUES
 PACKED_PEAK = KV_LIMIT - 0.5
 """What a head's largest magnitude becomes in the cache. Rounding can add another half."""
 QUERY_PIECES = 4
-LOOP_COHORTS = MAX_BODY // 12
-"""So many fit the body of a loop."""
+COHORT_INSTRUCTIONS = 12
+"""The most, without a cap or a gate."""
 
 
 class CacheLayout(NamedTuple):
@@ -83,13 +83,19 @@ class AttentionLowering(BlockLowering):
         self.block, self.shape, rows = block, shape, shape.rows
         self.width = width = round_up(block.head_size, BLOCK)
         heads, kv_heads, words = block.heads, 2 * block.kv_heads, block_words(width)
-        self.kv = l2.take(rows, kv_heads * words).split(kv_heads, width)
-        self.packed = l2.take(rows, kv_heads * width // GROUP)
-        self.kv_scales = l2.scalars(rows, kv_heads)
+        own_rows = rows if block.state_layer is None else 0
+        self.kv = l2.take(own_rows, kv_heads * words).split(kv_heads, width)
+        self.packed = l2.take(own_rows, kv_heads * width // GROUP)
+        self.kv_scales = l2.scalars(own_rows, kv_heads)
+        self.gates = l2.take(rows, block_words(heads * LANES) * block.gated).split(heads)
+        self.stride = round_up(block.head_size, GROUP) if block.packed else width
+        """From head to head in its matrices."""
+        self.packed_kv = L2Rows(start := l2.top, block_words(kv_heads * self.stride))
+        """What `kv` gives if heads are packed, in the memory of the queries."""
         self.q = l2.activations(rows, heads * words, 0).split(heads, width)
         """The quantised input of `o`, in the memory of `pieces`."""
         alone = shape.engine == Opcode.GEMM and shape.sub_batches == 1
-        most = QUERY_PIECES if alone else 1
+        most = QUERY_PIECES if alone and not (block.joint_norm or block.packed) else 1
         count = max(it for it in range(1, most + 1) if block.kv_heads % it == 0)
         pitch = heads // count * words if count > 1 else self.q.pitch
         self.pieces = [
@@ -99,6 +105,7 @@ class AttentionLowering(BlockLowering):
         """The queries. With no other sub-batch to fill the time, RoPE follows them in pieces."""
         self.spare = l2.take(rows, heads * words).split(heads, width)
         """RoPE's second term, and later each cohort's results."""
+        l2.top = max(l2.top, start + block.packed * rows * self.packed_kv.pitch)
         offset_words = block_words(self.table_length(block))
         self.key_offsets = l2.take(rows, offset_words).split(block.kv_heads, width)
         self.peaks, self.factors = (l2.scalars(rows, max(heads, kv_heads)) for _ in range(2))
@@ -119,7 +126,8 @@ class AttentionLowering(BlockLowering):
             if l2.free_words >= 0:
                 break
         self.window = block.window if block.window and block.window < shape.slots else 0
-        self.settles = not self.window and (self.round_tokens or 1) <= (OPEN_BLOCKS - 1) * BLOCK + 1
+        is_short = (self.round_tokens or 1) <= (OPEN_BLOCKS - 1) * BLOCK + 1
+        self.settles = is_short and not self.window and not block.score_cap
         """Every row sees all but the last blocks, so the matmul can find its maximum there."""
 
     def _choices(self, most_rows: int) -> list[tuple[int, int, int]]:
@@ -142,7 +150,8 @@ class AttentionLowering(BlockLowering):
 
     @staticmethod
     def shared_tables(block: Attention) -> list[SharedTable]:
-        return [RopeTable(block.rope, round_up(block.head_size, BLOCK))] if block.rope else []
+        ropes = (block.rope, block.rope.for_keys) if block.rope else ()
+        return [RopeTable(it, round_up(block.head_size, BLOCK)) for it in ropes]
 
     @staticmethod
     def table_length(block: Attention) -> int:
@@ -152,22 +161,27 @@ class AttentionLowering(BlockLowering):
 
     def update_state(self, batch: SubBatch) -> None:
         """Compute the keys and values, and add them to the cache."""
-        heads, layout = self.block.kv_heads, CacheLayout(self.block, batch.ddr.slots)
+        if (block := self.block).state_layer is not None:
+            return
+        heads, layout = block.kv_heads, CacheLayout(block, batch.ddr.slots)
         keys, offsets_bytes = self.kv.select(0, heads), 2 * self.table_length(self.block)
         if offsets_bytes:
             batch.step("key offsets")
             table = batch.in_layer("attn.table")
             batch.gather_rows(table, batch.positions, offsets_bytes, self.key_offsets)
-        batch.linear("kv", batch.buffers.branch, self.kv)
+        self._project(batch, "kv", self.kv, self.packed_kv)
         batch.step("keys")
-        self._finish_heads(batch, keys, "k_norm.gain")
+        self._finish_heads(batch, keys, "k_norm.gain", block.rope and block.rope.for_keys)
         if offsets_bytes:
             batch.vector(Opcode.CVO_ADD, keys, self.key_offsets, to=keys, row=self.peaks)
 
         batch.step("append")
         peaks, factors = (it.select(0, 2 * heads) for it in (self.peaks, self.factors))
-        values = self.kv.select(heads, heads)
-        batch.vector(Opcode.CVO_REDUCE_ABSMAX, values, row=peaks.select(heads, heads))
+        values, value_peaks = (it.select(heads, heads) for it in (self.kv, peaks))
+        if block.v_norm:
+            batch.normalise(values, block.head_size, None, value_peaks, factors)
+        else:
+            batch.vector(Opcode.CVO_REDUCE_ABSMAX, values, row=value_peaks)
         batch.vector(Opcode.CVO_RECIP, peaks, PACKED_PEAK, to=factors)
         packed = replace(self.packed, step=self.width // GROUP)
         batch.vector(Opcode.CVO_PACK, self.kv, factors, to=packed)
@@ -188,16 +202,23 @@ class AttentionLowering(BlockLowering):
 
     def add_to_residual(self, batch: SubBatch) -> None:
         """The queries against the cache, and then `o`."""
+        block = self.block
+        if block.gated:  # A sigmoid is 1 / (1 + exp(−g)).
+            batch.linear("g", batch.buffers.branch, self.gates)
+            batch.step("gates")
+            batch.vector(Opcode.CVO_SCALE, self.gates, -1.0, to=self.gates)
+            batch.vector(Opcode.CVO_EXP, self.gates, to=self.gates)
         for index, piece in enumerate(self.pieces):
             count = piece.heads * self.width // BLOCK
             blocks = range(index * count, (index + 1) * count) if self.pieces[1:] else None
-            batch.linear("q", batch.buffers.branch, piece, blocks)
+            self._project(batch, "q", piece, self.spare, blocks)
             batch.step("queries")
-            self._finish_heads(batch, piece, "q_norm.gain", index * piece.heads)
+            self._finish_heads(batch, piece, "q_norm.gain", block.rope, index * piece.heads)
 
         lead = len(self.under_way) - 1
-        for first in range(0, self.cohorts, LOOP_COHORTS):
-            end = min(first + LOOP_COHORTS, self.cohorts)
+        in_a_loop = MAX_BODY // (COHORT_INSTRUCTIONS + block.gated + bool(block.score_cap))
+        for first in range(0, self.cohorts, in_a_loop):
+            end = min(first + in_a_loop, self.cohorts)
             batch.step("scores")
             with batch.each_stretch() as stretch:
                 seen = self._seen(batch, stretch)
@@ -212,18 +233,37 @@ class AttentionLowering(BlockLowering):
         batch.give_way()
         batch.add_to_residual("o", self.q)
 
-    def _finish_heads(self, batch: SubBatch, x: L2Rows, gain: str, first: int = 0) -> None:
+    def _project(
+        self, batch: SubBatch, name: str, to: L2Rows, spare: L2Rows, blocks: range | None = None
+    ) -> None:
+        """Heads that are packed in their matrix go through `spare`, and get their zeros."""
+        batch.linear(name, batch.buffers.branch, spare if self.block.packed else to, blocks)
+        if self.block.packed:
+            batch.step("spread heads")
+            heads = spare.split(to.heads, self.stride)
+            batch.vector(Opcode.CVO_ADD, heads, to=to)
+            if rest := self.width - self.stride:
+                zeros = to.columns(self.stride, rest)
+                batch.vector(Opcode.CVO_SCALE, heads.columns(0, rest), 0.0, to=zeros)
+
+    def _finish_heads(
+        self, batch: SubBatch, x: L2Rows, gain: str, rope: Rope | None, first: int = 0
+    ) -> None:
         """Any QK-norm and RoPE, in place. Leaves each head's largest magnitude in `peaks`."""
         block, width, peaks = self.block, self.width, self.peaks.select(first, x.heads)
         if block.qk_norm:
-            batch.normalise(x, block.head_size, batch.vectors[gain], peaks, self.factors)
-        if block.rope:
-            table = batch.buffers.tables[RopeTable(block.rope, width)]
+            joined = x.heads if block.joint_norm else 1
+            rows = x.split(x.heads // joined, joined * width)
+            batch.normalise(
+                rows, joined * block.head_size, batch.vectors[gain], peaks, self.factors
+            )
+        if rope:
+            table = batch.buffers.tables[RopeTable(rope, width)]
             cos, sin = table.columns(0, width), table.columns(width, width)
             batch.vector(Opcode.CVO_SCALE, x, sin, to=self.spare, flags=VectorFlags.swap_pairs)
             batch.vector(Opcode.CVO_SCALE, x, cos, to=x)
             batch.vector(Opcode.CVO_ADD, x, self.spare, to=x, row=peaks)
-        elif not block.qk_norm:
+        elif block.joint_norm or not block.qk_norm:
             batch.vector(Opcode.CVO_REDUCE_ABSMAX, x, row=peaks)
 
     def _seen(self, batch: SubBatch, stretch: Stretch) -> Seen:
@@ -271,7 +311,7 @@ class AttentionLowering(BlockLowering):
             self.peaks.select(index * size, size).below(seen.row),
             to=own.queries.grouped(size),
             row=own.query_scale.grouped(size),
-            factor=self.block.score_scale,
+            factor=self.block.score_scale / (self.block.score_cap or 1),
         )
         if self.scales_at_once and is_first:
             self._load_scales(batch, seen, 0, 2 * kv_heads, self.scales)
@@ -315,6 +355,8 @@ class AttentionLowering(BlockLowering):
             batch.vector(opcode, scores, b, row=peak, **place, **mask, **options)
 
         batch.step("softmax")
+        if cap := self.block.score_cap:
+            batch.vector(Opcode.CVO_TANH, scores, cap, to=scores)
         if self.settles:
             first_open = clamp(units(length, BLOCK) - OPEN_BLOCKS, 0)
             masked(Opcode.CVO_REDUCE_MAX, peak, first_open, factor=-1.0)
@@ -324,6 +366,9 @@ class AttentionLowering(BlockLowering):
         batch.vector(Opcode.CVO_QUANT, scores, peak, to=scores, row=scale)
         # The sum is the second value of the peak's word.
         batch.vector(Opcode.CVO_RECIP, peak, scale, to=scale, flags=VectorFlags.swap_pairs)
+        if self.block.gated:
+            gates = self.gates.select(index * self.cohort_size, self.cohort_size).below(seen.row)
+            batch.vector(Opcode.CVO_RECIP, gates, scale, to=scale, addend=1.0)
 
     def _mix(self, batch: SubBatch, seen: Seen, index: int) -> None:
         layout = CacheLayout(self.block, batch.ddr.slots)
@@ -368,8 +413,17 @@ class AttentionLowering(BlockLowering):
         batch.vector(Opcode.CVO_REDUCE_ABSMAX, self._result_peaks, row=self.peaks)
         batch.merge_peaks(self.peaks.select(0, self.cohorts))
         peak = replace(own.statistic, step=0)
-        gathered = replace(self.q, step=results.pitch * LANES // GROUP)
-        batch.vector(Opcode.CVO_QUANT, results, peak, to=gathered)
+        words = self.stride // GROUP
+        gathered = replace(self.q, step=self.cohort_size * words)
+        if self.block.packed:
+            for head in range(self.cohort_size):
+                part, to = (
+                    results.columns(head * self.width, self.stride),
+                    gathered.reg + head * words,
+                )
+                batch.vector(Opcode.CVO_QUANT, part, peak, to=replace(gathered, reg=to))
+        else:
+            batch.vector(Opcode.CVO_QUANT, results, peak, to=gathered)
         # The token scale follows from the peak alone.
         batch.vector(Opcode.CVO_QUANT, peak, peak, to=self.factors, row=own.scale)
 

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 Bf16 = NDArray[np.uint16]
 
 
+TableRows = tuple[int, ...]
+"""How many positions a table has: for short texts, and then for any long ones."""
+
+
 class SharedTable(Protocol):
     """A row for each position that several layers use. A batch loads its rows once."""
 
@@ -26,7 +30,7 @@ class SharedTable(Protocol):
         """Of a row: a multiple of 64."""
         ...
 
-    def rows(self, positions: int) -> Bf16: ...
+    def rows(self, positions: TableRows) -> Bf16: ...
 
 
 class BlockLowering(ABC):
@@ -40,6 +44,8 @@ class BlockLowering(ABC):
     cramp = 0
     """L2 was too small for it to fill the array (1), or even to keep both busy at once (2). A plan
     with fewer rows may be faster."""
+    spare_slots: ClassVar[int] = 0
+    """Of its own, after the pool's in its last plane."""
     round_tokens: int | None = None
     """The most that it takes in one round of a loop."""
 
@@ -61,7 +67,7 @@ class BlockLowering(ABC):
         return 0
 
     @staticmethod
-    def table(block: Any, vectors: dict[str, Bf16], hidden_size: int, positions: int) -> Bf16:
+    def table(block: Any, vectors: dict[str, Bf16], hidden_size: int, positions: TableRows) -> Bf16:
         """That table, made as the model is loaded. It may change `vectors` to suit."""
         raise NotImplementedError
 

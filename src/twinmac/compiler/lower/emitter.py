@@ -7,7 +7,7 @@ from twinmac.compiler.assembler import Assembler
 from twinmac.compiler.expression import Value
 from twinmac.compiler.memory.l2 import L2Rows
 from twinmac.spec.isa import MatmulFlags, Opcode, Operand, VectorFlags
-from twinmac.spec.layout import LINE_BYTES
+from twinmac.spec.layout import BLOCK, LINE_BYTES, round_up
 from twinmac.spec.numbers import to_bf16
 from twinmac.spec.program import Label
 from twinmac.spec.weights import WeightFormat
@@ -166,10 +166,13 @@ class Emitter:
         """`length` BF16 values, a multiple of 32."""
         self.load(source, to, 1, 2 * length // LINE_BYTES)
 
-    def load_rows(self, table: DdrRef, first: Value, row_bytes: int, to: L2Rows) -> None:
-        """A row for each token, from row `first` of a table on."""
+    def load_rows(
+        self, table: DdrRef, first: Value, row_bytes: int, to: L2Rows, length: int | None = None
+    ) -> None:
+        """A row for each token from row `first` of a table on, or `length` BF16 values of it."""
+        size_bytes = 2 * round_up(length, BLOCK) if length else row_bytes
         self.load(
-            table.after(first * row_bytes), to, self.tokens, row_bytes // LINE_BYTES, row_bytes
+            table.after(first * row_bytes), to, self.tokens, size_bytes // LINE_BYTES, row_bytes
         )
 
     def gather_rows(self, table: DdrRef, indices: Listed, row_bytes: int, to: L2Rows) -> None:
@@ -189,7 +192,6 @@ class Emitter:
         self.emit(
             Opcode.STORE,
             target,
-            rows=self.tokens,
             row_bytes=row_bytes,
             ddr_plane_bytes=plane_bytes,
             ddr_pitch_bytes=pitch_bytes,
@@ -197,5 +199,5 @@ class Emitter:
             src_reg=source.reg,
             src_plane=source.step,
             src_pitch=source.pitch,
-            **fields,
+            **{"rows": self.tokens} | fields,
         )

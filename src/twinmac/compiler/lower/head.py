@@ -54,6 +54,8 @@ def all_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
             channel_scales=scales,
             biases=vectors.get("head.bias"),
         )
+        if cap := batch.graph.graph.logit_cap:
+            batch.vector(Opcode.CVO_TANH, chunk.columns(0, length), cap, to=chunk)
         row = DdrRef("logits", batch.first_row * row_bytes)
         batch.store(chunk, row.after(2 * first), 2 * blocks * BLOCK, row_bytes)
         _maxima(batch, chunk, length, maxima)

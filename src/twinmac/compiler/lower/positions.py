@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmac.compiler.lower.block import Bf16
+from twinmac.compiler.lower.block import Bf16, TableRows
 from twinmac.models.blocks.attention import Attention, Rope
 from twinmac.models.device_graph import PEAK_UNITS
 from twinmac.spec.layout import BLOCK, round_up
@@ -31,7 +31,7 @@ class RopeTable(NamedTuple):
     def length(self) -> int:
         return 2 * self.width
 
-    def rows(self, positions: int) -> Bf16:
+    def rows(self, positions: TableRows) -> Bf16:
         turns = _turns(self, positions)
         parts = [[turns.real, turns.real], [-turns.imag, turns.imag]]
         return np.ascontiguousarray(to_bf16(parts).transpose(2, 0, 3, 1))
@@ -39,11 +39,12 @@ class RopeTable(NamedTuple):
 
 def has_key_offsets(block: Attention) -> bool:
     """A norm after the bias would leave nothing to take out, and without RoPE conversion has."""
-    return "k" in block.biases and block.rope is not None and not block.qk_norm
+    is_plain = not (block.qk_norm or block.score_cap or block.packed)
+    return "k" in block.biases and block.rope is not None and is_plain
 
 
 def key_offsets(
-    block: Attention, vectors: dict[str, Bf16], hidden_size: int, positions: int
+    block: Attention, vectors: dict[str, Bf16], hidden_size: int, positions: TableRows
 ) -> Bf16:
     """`T` for each position and KV head. It takes the place of K's bias in `vectors`.
 
@@ -53,7 +54,7 @@ def key_offsets(
     from ml_dtypes import bfloat16  # Slow to import, but quicker than `to_bf16` on so many.
 
     assert block.rope
-    table = RopeTable(block.rope, round_up(block.head_size, BLOCK))
+    table = RopeTable(block.rope.for_keys, round_up(block.head_size, BLOCK))
 
     def pairs(name: str, heads: int) -> Bf16:
         own = vectors.get(name, np.zeros(heads * table.width, np.uint16))[: heads * table.width]
@@ -78,16 +79,20 @@ def key_offsets(
     return (centred[:, None] * (bias * factors)).view(np.float32).astype(bfloat16).view(np.uint16)
 
 
-def _turns(table: RopeTable, positions: int) -> NDArray[np.complexfloating]:
-    """What multiplies each pair, taken as a complex number. Padding gets 0."""
-    angles = np.outer(np.arange(positions), table.rope.frequencies)
-    turns = table.rope.amplitude * (np.cos(angles) + 1j * np.sin(angles))
-    return np.pad(turns, ((0, 0), (0, table.width // 2 - angles.shape[1])))
+def _turns(table: RopeTable, positions: TableRows) -> NDArray[np.complexfloating]:
+    """What multiplies each pair, taken as a complex number. Those past RoPE's get 1."""
+    turns = np.concatenate(
+        [
+            table.rope.turns(np.arange(count), bool(is_long))
+            for is_long, count in enumerate(positions)
+        ]
+    )
+    return np.pad(turns, ((0, 0), (0, table.width // 2 - turns.shape[1])), constant_values=1)
 
 
 @lru_cache(maxsize=2)
-def _centred_turns(table: RopeTable, positions: int) -> tuple[NDArray[np.complex64], Any]:
+def _centred_turns(table: RopeTable, positions: TableRows) -> tuple[NDArray[Any], Any]:
     """The turns less their mean, and how far from it each pair gets."""
-    turns = _turns(table, max(positions, MEAN_POSITIONS))
-    turns -= turns[:MEAN_POSITIONS].mean(axis=0)
-    return turns[:positions].astype(np.complex64), np.abs(turns[:MEAN_POSITIONS]).max(axis=0)
+    first = _turns(table, (MEAN_POSITIONS,))
+    turns, mean = _turns(table, positions), first.mean(axis=0)
+    return (turns - mean).astype(np.complex64), np.abs(first - mean).max(axis=0)

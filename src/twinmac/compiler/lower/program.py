@@ -49,13 +49,16 @@ class ProgramLowering:
             for number in range(count):
                 step = turn - number
                 if 0 <= step < (steps if number in wanted else last_state + 1):
-                    self._block(number, step, whole=number in wanted or step < last_state)
+                    index = self.steps[step][0]
+                    is_leading = number == (0 if step <= last_state else wanted[0])
+                    begins_layer = is_leading and (step == 0 or self.steps[step - 1][0] != index)
+                    self._block(number, step, number in wanted or step < last_state, begins_layer)
 
         for number in wanted:
             self.assembler.strand = Strand(number, 2 * (steps + count) + number)
             (last_logits if logits == "last" else all_logits)(self.batches[number], self.plan.head)
 
-    def _block(self, number: int, step: int, whole: bool) -> None:
+    def _block(self, number: int, step: int, whole: bool, begins_layer: bool) -> None:
         """Lower a block for a sub-batch, or repeat it from a layer that differs only in DDR."""
         assembler, batch, count = self.assembler, self.batches[number], len(self.batches)
         index, block = self.steps[step]
@@ -70,7 +73,6 @@ class ProgramLowering:
             name: L2Rows(reg, 0, length)
             for (name, length), reg in zip(layer.vectors.items(), regs, strict=False)
         }
-        begins_layer = number == 0 and (step == 0 or self.steps[step - 1][0] != index)
         key = number, lowering, whole, begins_layer, *places.items(), *layer.matrices.items()
         if key in self._emitted:
             assembler.repeat(self._emitted[key], index)
@@ -84,16 +86,16 @@ class ProgramLowering:
                 batch.in_layer(next(iter(places))), vectors, sum(layer.vectors.values())
             )
         batch.step(f"{block.kind} norm")
-        batch.pre_norm(places.get(f"{block.kind}_norm.gain"))
+        batch.pre_norm(places.get(f"{block.kind}_norm.gain"), block.pre_norm)
         lowering.update_state(batch)
         if whole:
             lowering.add_to_residual(batch)
         self._emitted[key] = assembler.instructions[start:]
 
     def _input(self, batch: SubBatch) -> None:
-        own, row_bytes = batch.buffers, self.ddr.input_row_bytes
+        own, row_bytes = batch.buffers, 2 * self.graph.input_column(0)
         batch.step("input")
-        batch.load_rows(DdrRef("input"), batch.first_row, row_bytes, own.residual)
+        batch.load_input(DdrRef("input"), own.residual, self.graph.graph.hidden_size)
         if self.graph.graph.learned_positions:
             batch.gather_rows(DdrRef("positions"), batch.positions, row_bytes, own.branch)
             batch.vector(Opcode.CVO_ADD, own.residual, own.branch, to=own.residual, row=own.peak)

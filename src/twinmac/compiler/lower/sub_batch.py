@@ -45,8 +45,8 @@ class SubBatch(Emitter):
         super().__init__(assembler, shape.engine, tokens)
         self.ddr, self.graph, self.shape, self.buffers = ddr, ddr.graph, shape, buffers
         self.first_row = first_row
-        self.lists = lists = Lists.of(shape.tokens)
-        self.positions = Listed(lists.positions + first_row, ddr.context)
+        self.lists = lists = Lists.of(shape.tokens, ddr.graph.graph.history)
+        self.positions = Listed(lists.positions + first_row, sum(ddr.table_rows))
         self.places = Listed(lists.places + first_row, ddr.slots)
         self.round_tokens = round_tokens
 
@@ -54,7 +54,12 @@ class SubBatch(Emitter):
         """Go on to a block. `vectors` are its layer's scales, biases and gains."""
         self.label, self.block, self.vectors = Label("", layer), block, vectors
         self.matrices = self.graph.layers[layer].matrices
-        self.state = self.in_layer(f"{block.kind}.state")
+        owner = "{layer}" if block.state_layer is None else block.state_layer
+        self.state = DdrRef(f"layers.{owner}.{block.kind}.state")
+
+    def load_input(self, symbol: DdrRef, to: L2Rows, length: int) -> None:
+        """So many values of each token's input row."""
+        self.load_rows(symbol, self.first_row, self.ddr.input_row_bytes, to, length)
 
     @contextmanager
     def each_stretch(self) -> Iterator[Stretch]:
@@ -109,27 +114,32 @@ class SubBatch(Emitter):
                 biases=biases and biases.columns(channel, 0),
             )
 
-    def pre_norm(self, gain: L2Rows | None) -> None:
-        """Quantise the residual into `branch`. Its RMS goes into the token scale."""
+    def pre_norm(self, gain: L2Rows | None, normed: bool = True) -> None:
+        """Quantise the residual into `branch`. If `normed`, the token scale takes its RMS."""
         own, graph = self.buffers, self.graph.graph
         source, peak = own.residual, own.peak
-        self.vector(
-            Opcode.CVO_REDUCE_SQUARES, source, peak, row=own.statistic, factor=1 / graph.hidden_size
-        )
+        if normed:
+            mean = 1 / graph.hidden_size
+            self.vector(Opcode.CVO_REDUCE_SQUARES, source, peak, row=own.statistic, factor=mean)
         if gain:
             self.vector(Opcode.CVO_SCALE, source, gain, to=own.branch, row=peak)
             source = own.branch
         self.vector(Opcode.CVO_QUANT, source, peak, to=own.branch, row=own.scale)
-        self.vector(Opcode.CVO_RSQRT, own.statistic, own.scale, to=own.scale, addend=graph.norm_eps)
+        if normed:
+            eps = graph.norm_eps
+            self.vector(Opcode.CVO_RSQRT, own.statistic, own.scale, to=own.scale, addend=eps)
 
-    def normalise(self, x: L2Rows, size: int, gain: L2Rows, peaks: L2Rows, factors: L2Rows) -> None:
+    def normalise(
+        self, x: L2Rows, size: int, gain: L2Rows | None, peaks: L2Rows, factors: L2Rows
+    ) -> None:
         """An RMS norm in place, of rows that are `size` values and then zeros."""
         factors = replace(factors, heads=x.heads)
         self.vector(Opcode.CVO_REDUCE_ABSMAX, x, row=peaks)
         self.vector(Opcode.CVO_REDUCE_SQUARES, x, peaks, row=factors, factor=1 / size)
         self.vector(Opcode.CVO_RSQRT, factors, 1.0, to=factors, addend=self.graph.graph.norm_eps)
-        self.vector(Opcode.CVO_SCALE, x, factors, to=x)
-        self.vector(Opcode.CVO_SCALE, x, gain, to=x, row=peaks)
+        self.vector(Opcode.CVO_SCALE, x, factors, to=x, row=None if gain else peaks)
+        if gain:
+            self.vector(Opcode.CVO_SCALE, x, gain, to=x, row=peaks)
 
     def merge_peaks(self, peaks: L2Rows) -> None:
         """The largest of each token's row scalars, into `statistic`."""
@@ -150,3 +160,6 @@ class SubBatch(Emitter):
         self.vector(
             Opcode.CVO_ADD, own.branch, own.residual, to=own.residual, row=own.peak, flags=flags
         )
+        if factor := self.vectors.get(f"{self.block.kind}_rescale.gain"):
+            factor = factor.columns(0, 1)
+            self.vector(Opcode.CVO_SCALE, own.residual, factor, to=own.residual, row=own.peak)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.compiler.assembler import Address
-from twinmac.compiler.lower.block import lowering_of, shared_tables
+from twinmac.compiler.lower.block import TableRows, lowering_of, shared_tables
 from twinmac.errors import TwinmacError
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.spec.isa import SEGMENTS
-from twinmac.spec.layout import BLOCK, PAGE_SLOTS, logit_row_length, round_up
+from twinmac.spec.layout import BLOCK, PAGE_SLOTS, logit_row_length
 
 SEGMENT_BYTES = 256 << 20
 """A segment is one DMA buffer. Only a model too large for the board gets longer ones."""
@@ -41,8 +41,9 @@ class DdrMap:
 
     - `layers.N.KIND.state`: a block's part of the pool, which has `slots`.
     - `input`: a BF16 row for each token of a batch, padded to whole blocks.
+      `layers.N.input` is where a layer's own embedding begins in it.
     - `logits`: the same, with the maxima that `spec.layout.SPAN` describes.
-    - `tables.I` and `layers.N.KIND.table`: a BF16 row for each position.
+    - `tables.I` and `layers.N.KIND.table`: a BF16 row for each of `table_rows`.
     """
 
     def __init__(
@@ -55,8 +56,10 @@ class DdrMap:
     ) -> None:
         self.graph, self.context, self.batch_tokens = graph, context, batch_tokens
         self.pages, self.slots = pages, pages * PAGE_SLOTS
-        self.input_row_bytes = 2 * round_up(graph.graph.hidden_size, BLOCK)
+        self.input_row_bytes = 2 * graph.input_length
         self.logits_row_bytes = 2 * logit_row_length(graph.head.outputs)
+        long_from = graph.graph.long_from
+        self.table_rows: TableRows = (long_from, context) if context > long_from else (context,)
         self.tables = {table: f"tables.{index}" for index, table in enumerate(shared_tables(graph))}
         self._blocks = {
             f"layers.{index}.{block.kind}": block
@@ -65,19 +68,24 @@ class DdrMap:
         }
         self.planes = {
             f"{name}.state": lowering_of(block).state_planes(block)
+            if block.state_layer is None
+            else []
             for name, block in self._blocks.items()
         }
         exchange = {"input": self.input_row_bytes, "logits": self.logits_row_bytes}
         states, tables = {}, {symbol: table.length for table, symbol in self.tables.items()}
         for name, block in self._blocks.items():
-            states[f"{name}.state"] = sum(self.planes[f"{name}.state"]) * self.slots
+            slots = self.slots + lowering_of(block).spare_slots
+            states[f"{name}.state"] = sum(self.planes[f"{name}.state"]) * slots
             tables[f"{name}.table"] = lowering_of(block).table_length(block)
         self.segments = _cut(
             {
                 WEIGHTS: _image_pieces(graph),
                 STATE: [{name: size} for name, size in states.items() if size],
                 EXCHANGE: [{name: batch_tokens * size for name, size in exchange.items()}],
-                TABLES: [{name: 2 * context * length} for name, length in tables.items() if length],
+                TABLES: [
+                    {name: 2 * sum(self.table_rows) * it} for name, it in tables.items() if it
+                ],
             },
             numbers,
         )
@@ -86,10 +94,15 @@ class DdrMap:
             offset = 0
             for name, size in segment.symbols.items():
                 self.symbols[name], offset = Address(segment.number, offset), offset + size
+        number, offset = self.symbols["input"]
+        for index in range(len(graph.layers) if graph.graph.lookup_size else 0):
+            self.symbols[f"layers.{index}.input"] = Address(
+                number, offset + 2 * graph.input_column(index)
+            )
 
     def contents(self, model: ConvertedModel) -> Iterator[tuple[Segment, NDArray[np.uint8] | None]]:
         """Each segment, with what to attach to it, or `None` if it is to be allocated."""
-        tables = {symbol: table.rows(self.context) for table, symbol in self.tables.items()}
+        tables = {symbol: table.rows(self.table_rows) for table, symbol in self.tables.items()}
         image_offset = 0
         for segment in self.segments:
             contents = None
@@ -120,7 +133,7 @@ class DdrMap:
                 }
                 hidden = self.graph.graph.hidden_size
                 tables[f"{name}.table"] = lowering_of(block).table(
-                    block, vectors, hidden, self.context
+                    block, vectors, hidden, self.table_rows
                 )
         return tables
 

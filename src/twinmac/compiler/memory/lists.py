@@ -1,7 +1,9 @@
 """Where a batch lies in the argument registers.
 
 After the plain arguments come a list of the rows' positions, one of their places in the pool and
-one of their masks. Then come a descriptor for each round of attention, and the page tables.
+one of their masks. For convolutions, there is one of the places of the tokens just before theirs,
+one for those before that, and so on. Then come a descriptor for each round of attention, and the
+page tables.
 """
 
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 from twinmac.compiler.assembler import Routine
 from twinmac.compiler.batches import Batch
 from twinmac.compiler.expression import Run
+from twinmac.compiler.memory.ddr import DdrMap
 from twinmac.errors import TwinmacError
 from twinmac.models.rows import Row
 from twinmac.spec.instruction import ARGUMENTS, PLAIN_ARGUMENTS
@@ -26,13 +29,18 @@ class Lists(NamedTuple):
     positions: int
     places: int
     hidden: int
+    earlier: range
+    """Before a text's beginning they name the slot after the pool."""
     descriptors: int
 
     @staticmethod
-    def of(rows: int) -> "Lists":
-        return Lists(*range(PLAIN_ARGUMENTS, PLAIN_ARGUMENTS + 4 * rows, rows))
+    def of(rows: int, history: int) -> "Lists":
+        firsts = range(PLAIN_ARGUMENTS, PLAIN_ARGUMENTS + (4 + history) * rows, rows)
+        return Lists(firsts[0], firsts[1], firsts[2], firsts[3:-1], firsts[-1])
 
-    def arguments(self, routine: Routine, batch: Batch, places: list[int]) -> list[int]:
+    def arguments(
+        self, routine: Routine, batch: Batch, places: list[int], ddr: DdrMap
+    ) -> list[int]:
         """Registers 1, 2, … `places` are those of the rows' slots."""
         rows, wanted = batch.rows, batch.wanted
         loops = bool(routine.rounds.terms)
@@ -40,8 +48,13 @@ class Lists(NamedTuple):
         stretches = batch.stretches(Row.adjoins, most)
         end = self.descriptors + len(stretches) * len(routine.rounds.terms)
         registers = [0] * end
-        _, positions, _, hidden, _, _ = zip(*rows, strict=True)
-        for first, entries in zip(self, (positions, places, hidden), strict=False):
+        positions = [row.position + row.is_long * ddr.table_rows[0] for row in rows]
+        lists = [positions, places, [row.hidden for row in rows]]
+        if history := len(self.earlier):
+            none = [ddr.slots] * history
+            earlier = [row.earlier_places(history) + none for row in rows]
+            lists += [[it[back] for it in earlier] for back in range(history)]
+        for first, entries in zip((*self[:3], *self.earlier), lists, strict=True):
             registers[first : first + len(rows)] = entries
 
         tables: dict[int, int] = {}

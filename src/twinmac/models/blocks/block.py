@@ -2,7 +2,9 @@
 
 A block adds to the residual stream what it makes of the stream's norm:
 
-    x += post_norm(forward(norm(x)))
+    x = rescale · (x + post_norm(forward(norm(x))))
+
+Each of those three steps may be left out.
 """
 
 from abc import ABC, abstractmethod
@@ -26,8 +28,10 @@ class Axis(NamedTuple):
 
     size: int
     heads: int | None = None
-    paired: bool = False
-    """RoPE turns channel `i` of a head with channel `i + size / 2`."""
+    pairs: int = 0
+    """RoPE turns channel `i` of a head with channel `i + pairs`, for each `i` below this."""
+    unit: int = BLOCK
+    """The device pads each head with zeros to a multiple of this."""
 
     @property
     def length(self) -> int:
@@ -35,17 +39,24 @@ class Axis(NamedTuple):
 
     @property
     def device_length(self) -> int:
-        return round_up(self.size, BLOCK) * self.heads if self.heads else self.size
+        return round_up(self.size, self.unit) * self.heads if self.heads else self.size
+
+    @property
+    def places(self) -> NDArray[np.intp]:
+        """Where the device has each channel. Those of a pair lie side by side."""
+        within = np.arange(self.size)
+        within[: 2 * self.pairs] = within[: 2 * self.pairs].reshape(-1, 2).T.ravel()
+        return (
+            np.arange(self.heads or 1)[:, None] * round_up(self.size, self.unit) + within
+        ).ravel()
 
     def arrange(self, values: Floats) -> Floats:
-        """The first axis as the device has it: pairs side by side, and heads padded with zeros."""
-        if not self.heads:
+        """The first axis as the device has it."""
+        if np.array_equal(self.places, range(self.device_length)):
             return values
-        heads = values.reshape(self.heads, self.size, -1)
-        if self.paired:
-            heads = heads[:, np.arange(self.size).reshape(2, -1).T.ravel()]
-        padded = np.pad(heads, ((0, 0), (0, -self.size % BLOCK), (0, 0)))
-        return padded.reshape(-1, *values.shape[1:])
+        arranged = np.zeros((self.device_length, *values.shape[1:]), values.dtype)
+        arranged[self.places] = values
+        return arranged
 
 
 class Linear(NamedTuple):
@@ -59,16 +70,26 @@ class Linear(NamedTuple):
 
 
 class Rotatable(NamedTuple):
-    """A head of `writer`'s outputs may be rotated, if `reader`'s inputs are rotated alike."""
+    """A head of `writer`'s outputs may be rotated, if `reader`'s inputs are rotated alike.
+
+    All heads of one size get one rotation, so `writer` may be another layer's.
+    """
 
     writer: str
     reader: str
 
 
 class Sortable(NamedTuple):
-    """The outputs of `writers` may take any order that `reader`'s inputs take too."""
+    """The outputs of `writers`, linears or vectors, may take the order of `reader`'s inputs."""
 
     writers: tuple[str, ...]
+    reader: str
+
+
+class Scalable(NamedTuple):
+    """An output of `writer` may grow by any factor, if `reader`'s weights for it shrink alike."""
+
+    writer: str
     reader: str
 
 
@@ -79,9 +100,11 @@ class Multiplied(NamedTuple):
     right: str
     normed: bool
     """Each goes through a norm `NAME_norm` first."""
+    shifts: bool = True
+    """Nor does anything matter that is added to all of one `left`'s products."""
 
 
-Freedom = Rotatable | Sortable | Multiplied
+Freedom = Rotatable | Sortable | Scalable | Multiplied
 """A change to a block's tensors that leaves its function as it is, and helps the quantiser."""
 
 
@@ -97,7 +120,13 @@ class Scope(Protocol):
 
     def linear(self, name: str, x: Floats) -> Floats: ...
 
-    def norm(self, name: str, x: Floats) -> Floats: ...
+    def norm(self, name: str | None, x: Floats) -> Floats:
+        """Without a name it has no gain."""
+        ...
+
+    def look_up(self) -> Floats:
+        """This layer's own embedding of the tokens."""
+        ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +135,27 @@ class Block(ABC):
     """Its name in a converted file. Its norms are `KIND_norm` and `KIND_post_norm`."""
     biases: tuple[str, ...] = ()
     """The linears that have one."""
+    pre_norm: bool = True
     post_norm: bool = False
+    rescale: bool = False
+    """Whether it then multiplies the stream by one number, `KIND_rescale.gain`."""
+    state_layer: int | None = None
+    """The earlier layer whose state it reads, having none of its own."""
+
+    @property
+    def history(self) -> int:
+        """How many of the tokens just before its own a row must be told the places of."""
+        return 0
+
+    @property
+    def lookup_size(self) -> int:
+        """Of what it gets from `Scope.look_up`."""
+        return 0
+
+    @property
+    def long_from(self) -> int | None:
+        """In a text of more tokens than this, it treats every token in another way."""
+        return None
 
     @abstractmethod
     def linears(self, hidden: Axis) -> dict[str, Linear]:

@@ -6,7 +6,16 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from twinmac.models.blocks.block import Axis, Block, Floats, Freedom, Linear, Scope, Sortable
+from twinmac.models.blocks.block import (
+    Axis,
+    Block,
+    Floats,
+    Freedom,
+    Linear,
+    Scalable,
+    Scope,
+    Sortable,
+)
 
 Activation = Literal["silu", "gelu"]
 """GELU in its tanh form."""
@@ -29,7 +38,7 @@ class Ffn(Block):
         return dict.fromkeys(self._widening, Linear(Axis(self.size), hidden)) | {"down": down}
 
     def freedoms(self) -> tuple[Freedom, ...]:
-        return (Sortable(self._widening, "down"),)
+        return *[Scalable("up", "down")] * self.gated, Sortable(self._widening, "down")
 
     def forward(self, scope: Scope, x: Floats) -> Floats:
         inner = activate(scope.linear(self._widening[-1], x), self.activation)
@@ -42,9 +51,13 @@ class Ffn(Block):
 
     @classmethod
     def from_stored(cls, size: int, activation: Activation, gated: bool) -> Block:
-        if activation not in get_args(Activation):
-            raise KeyError(activation)
-        return cls(size, activation, gated)
+        return cls(size, known_activation(activation), gated)
+
+
+def known_activation(name: Activation) -> Activation:
+    if name not in get_args(Activation):
+        raise KeyError(name)
+    return name
 
 
 def activate(x: Floats, kind: Activation) -> Floats:

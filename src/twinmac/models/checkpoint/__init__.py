@@ -1,13 +1,15 @@
 """Opening a Hugging Face checkpoint: its graph, its weights and its way with text."""
 
 import hashlib
+import os
 from functools import cached_property
 from pathlib import Path
 
 from twinmac.errors import TwinmacError
 from twinmac.host.cache import cached, source_digest
-from twinmac.models.checkpoint.files import CONFIG, changed, require_config, stamps
-from twinmac.models.checkpoint.hub import find_checkpoint, find_config, local_path
+from twinmac.models.checkpoint.adapter import Adapter
+from twinmac.models.checkpoint.files import ADAPTER, CONFIG, changed, has_base_model, stamps
+from twinmac.models.checkpoint.hub import base_of, find_checkpoint, find_config, local_path
 from twinmac.models.checkpoint.text_files import read_text_spec
 from twinmac.models.checkpoint.weights import CheckpointWeights
 from twinmac.models.family import Family, find_family
@@ -24,28 +26,29 @@ class Checkpoint:
     transformers, so they are remembered with `text` until a file changes.
     """
 
-    def __init__(self, name: str, folder: Path) -> None:
-        before = stamps(folder)
-        require_config(name, [path.name for path in before])
-        config, family, self.graph = _read_config(folder / CONFIG)
-        self.name, self.folder = name, folder
-        tied = config.flag("tie_word_embeddings", family.tied)
-        self.weights = CheckpointWeights(folder, family, self.graph, tied)
+    def __init__(self, name: str, folder: Path, base: Path | None = None) -> None:
+        """The adapter in `folder`, if there is one, changes the model there or else in `base`."""
+        self.name, self.folders = name, [base, folder] if base else [folder]
+        before = [stamps(it) for it in self.folders]
+        config, family, own, self.graph = _read_config(self.folders[0] / CONFIG)
+        adapter = Adapter(folder) if (folder / ADAPTER).exists() else None
+        self.weights = CheckpointWeights(self.folders[0], family, own, self.graph, adapter)
 
         def require_unchanged() -> None:
-            if stamps(folder) != before:
-                raise changed(folder)
+            for each, stamped in zip(self.folders, before, strict=True):
+                if stamps(each) != stamped:
+                    raise changed(each)
 
         def remember(path: Path) -> None:
-            text = read_text_spec(folder, config, self.graph.vocab_size).to_json()
+            text = read_text_spec(self.folders, config, self.graph.vocab_size).to_json()
             weights = self.weights.digest(sorted(self.graph.tensor_shapes))
             require_unchanged()
             fingerprint = hashlib.sha256(repr((self.graph, text, weights)).encode()).hexdigest()
             path.write_text(f"{fingerprint}\n{weights}\n{text}")
 
-        key = source_digest(["models/**/*.py"], [(it.name, before[it]) for it in before])
-        remembered = cached("fingerprints", key, remember).read_text()
-        self.fingerprint, self.weights_digest, self._text = remembered.split("\n")
+        files = [(path.name, stamp) for it in before for path, stamp in it.items()]
+        remembered = cached("fingerprints", source_digest(["models/**/*.py"], files), remember)
+        self.fingerprint, self.weights_digest, self._text = remembered.read_text().split("\n")
         require_unchanged()
 
     @cached_property
@@ -55,21 +58,26 @@ class Checkpoint:
 
 def open_checkpoint(model: str | Path) -> Checkpoint:
     """Open a checkpoint folder or a Hugging Face id. The config is judged before any download."""
-    folder = find_checkpoint(model, judge=_read_config)
-    return Checkpoint(folder.resolve().name if local_path(model) else str(model), folder)
+    folder, base = find_checkpoint(model, judge=_read_config), None
+    if not has_base_model(os.listdir(folder)):
+        base = find_checkpoint(base_of(folder), judge=_read_config)
+        if (base / ADAPTER).exists():
+            raise TwinmacError(f"the base model of the adapter {model} holds an adapter too")
+    return Checkpoint(folder.resolve().name if local_path(model) else str(model), folder, base)
 
 
 def read_graph(model: str | Path) -> Graph:
     """The graph of a Hugging Face id, a checkpoint folder or a config.json. Needs no weights."""
-    config = Settings.read(find_config(model))
-    return find_family(config).graph(config)
+    family, config = find_family(Settings.read(find_config(model)))
+    return family.graph(config)
 
 
-def _read_config(path: Path) -> tuple[Settings, Family, Graph]:
+def _read_config(path: Path) -> tuple[Settings, Family, Settings, Graph]:
+    """All of it, and then the family, its part of it and the graph."""
     config = Settings.read(path)
-    family = find_family(config)
-    graph = family.graph(config)
-    if config.has("quantization_config") or config.has("quantization"):
+    family, own = find_family(config)
+    graph = family.graph(own)
+    if any(it.has(key) for it in (config, own) for key in ("quantization_config", "quantization")):
         raise TwinmacError(f"{path} is already quantised: use the original float checkpoint")
     config.require_off("transformers_weights")
-    return config, family, graph
+    return config, family, own, graph

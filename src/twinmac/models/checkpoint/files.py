@@ -9,14 +9,15 @@ from twinmac.errors import TwinmacError
 from twinmac.models.settings import Settings
 
 CONFIG = "config.json"
+CONVERTED_SUFFIX = ".twinmac"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
 
-_ADAPTER = "adapter_config.json"
 _SIDE_FILES = (
     *VOCABULARIES,
-    *(CONFIG, _ADAPTER, "generation_config.json", "tokenizer_config.json", "tokenizer.*.json"),
+    *(CONFIG, ADAPTER, "generation_config.json", "tokenizer_config.json", "tokenizer.*.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
@@ -43,6 +44,11 @@ def side_files(folder: Path) -> list[Path]:
     return sorted({path for pattern in _SIDE_FILES for path in folder.glob(pattern)})
 
 
+def has_base_model(file_names: Collection[str]) -> bool:
+    """Whether a folder has more than an adapter, which may come with a config.json."""
+    return ADAPTER not in file_names or SINGLE in file_names or INDEX in file_names
+
+
 def weight_map(folder: Path) -> dict[str, str]:
     """The shard that the index gives each tensor. Empty if the weights are not in shards."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
@@ -62,7 +68,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def stamps(folder: Path) -> dict[Path, Stamp]:
     """Of all the files that are read."""
-    paths = *side_files(folder), folder / INDEX, *weight_files(folder)
+    paths = *side_files(folder), folder / INDEX, folder / ADAPTER_WEIGHTS, *weight_files(folder)
     return {path: stamp(path.stat()) for path in paths if path.exists()}
 
 
@@ -71,21 +77,20 @@ def is_part_of(folder: Path, path: Path) -> bool:
     if path.exists():
         return any(it.exists() and it.samefile(path) for it in (*folder.iterdir(), *stamps(folder)))
     name = os.path.relpath(path.resolve(), folder.resolve())
-    return is_side_file(name) or name in (SINGLE, INDEX)
+    return is_side_file(name) or name in (SINGLE, INDEX, ADAPTER_WEIGHTS)
 
 
 def require_config(model: str | Path, file_names: Collection[str]) -> None:
-    if _ADAPTER in file_names:
-        raise TwinmacError(
-            f"{model} holds an adapter ({_ADAPTER}): merge it into its base model, and save that"
-        )
-    if CONFIG not in file_names:
-        raise TwinmacError(f"{model} is not a transformers checkpoint: it has no {CONFIG}")
+    if CONFIG not in file_names and ADAPTER not in file_names:
+        converted = [f"{model}/{it}" for it in file_names if it.endswith(CONVERTED_SUFFIX)]
+        cure = f". For its converted model, give {min(converted)}" if converted else ""
+        raise TwinmacError(f"{model} is not a transformers checkpoint: it has no {CONFIG}{cure}")
 
 
-def no_weights(model: str | Path, file_names: list[str]) -> TwinmacError:
+def no_weights(model: str | Path, file_names: list[str], wanted: str = SINGLE) -> TwinmacError:
     """Why a checkpoint with these files, and no safetensors to load, is refused."""
-    if any(name.endswith(".safetensors") and name.startswith("model") for name in file_names):
+    shards = any(name.endswith(".safetensors") and name.startswith("model") for name in file_names)
+    if shards and wanted == SINGLE:
         return TwinmacError(f"{model} has neither {SINGLE} nor {INDEX}, which lists the shards")
     if any(name.endswith(".gguf") for name in file_names):
         return TwinmacError(f"{model} has GGUF weights only: use the original float checkpoint")
@@ -93,4 +98,4 @@ def no_weights(model: str | Path, file_names: list[str]) -> TwinmacError:
         return TwinmacError(
             f"{model} has pickled weights only, which can run code: save them as safetensors"
         )
-    return TwinmacError(f"{model} has no weights: {SINGLE} is missing")
+    return TwinmacError(f"{model} has no weights: {wanted} is missing")

@@ -15,10 +15,15 @@ from huggingface_hub import constants
 
 from twinmac.errors import TwinmacError, require_type
 from twinmac.host.cache import cached, source_digest
+from twinmac.models.checkpoint.adapter import Adapter
 from twinmac.models.checkpoint.files import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
     CONFIG,
+    CONVERTED_SUFFIX,
     INDEX,
     SINGLE,
+    has_base_model,
     is_side_file,
     no_weights,
     require_config,
@@ -26,6 +31,9 @@ from twinmac.models.checkpoint.files import (
 )
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
+_HUB_FILE = re.compile(
+    r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})[/:](?P<name>\w[\w./-]{0,255}\.twinmac)"
+)
 
 
 def local_path(model: str | Path) -> Path | None:
@@ -36,11 +44,71 @@ def local_path(model: str | Path) -> Path | None:
 
 
 def find_config(model: str | Path) -> Path:
-    """The config.json of a model, or the JSON file that `model` names."""
+    """The config.json of a model or of an adapter's base, or the JSON file that `model` names."""
+    path = _own_config(model)
+    return _own_config(base_of(path.parent)) if path.name == ADAPTER else path
+
+
+def base_of(folder: Path) -> str:
+    """The model that the adapter in a folder was trained on."""
+    base = Adapter(folder).base
+    try:
+        if _own_config(base).name == ADAPTER:
+            raise TwinmacError(f"{base} is an adapter too")
+    except TwinmacError as error:
+        raise TwinmacError(
+            f"the adapter in {folder} needs the base model that {ADAPTER} names, but {error}"
+        ) from None
+    return base
+
+
+def find_checkpoint(model: str | Path, judge: Callable[[Path], object]) -> Path:
+    """The folder with all of a model's own files. `judge` sees a config before a long download."""
+    config = _own_config(model)
+    if config.name not in (CONFIG, ADAPTER):
+        raise TwinmacError(f"{model} has no weights: give the checkpoint's folder")
+    if local_path(model) or _is_whole(str(model), config.parent):
+        return config.parent
+    with _latest_commit(str(model)) as (names, download):
+        config = download(_config_name(model, names))
+        weights = [ADAPTER_WEIGHTS] if ADAPTER in names else []
+        if has_base_model(names):
+            judge(config)
+            weights.append(INDEX if INDEX in names and SINGLE not in names else SINGLE)
+        for name in set(weights) - set(names):
+            raise no_weights(model, names, name)
+        for name in (*filter(is_side_file, names), *weights):
+            download(name)
+        for path in weight_files(config.parent):
+            download(path.name)
+        return config.parent
+
+
+def find_converted(model: str | Path) -> Path | None:
+    """The file that a name such as `someone/model/file.twinmac` means on Hugging Face."""
+    if local_path(model) or not (match := _HUB_FILE.fullmatch(str(model))):
+        return None
+    repository, name = match["repository"], match["name"]
+    if ".." in name.split("/") or local_path(repository):
+        return None
+    if (snapshot := _cached_snapshot(repository)) and (snapshot / name).is_file():
+        return snapshot / name
+    with _latest_commit(repository) as (names, download):
+        if name not in names:
+            others = ", ".join(it for it in names if it.endswith(CONVERTED_SUFFIX)) or "none"
+            raise TwinmacError(f"{repository} has no file {name}. Its converted models: {others}")
+        return download(name)
+
+
+def _config_name(model: str | Path, file_names: list[str]) -> str:
+    require_config(model, file_names)
+    return CONFIG if has_base_model(file_names) else ADAPTER
+
+
+def _own_config(model: str | Path) -> Path:
     path = local_path(model)
     if path and path.is_dir():
-        require_config(model, os.listdir(path))
-        return path / CONFIG
+        return path / _config_name(model, os.listdir(path))
     if path:
         if path.suffix.lower() != ".json":
             raise TwinmacError(f"{model} is a single file: give the checkpoint's folder")
@@ -48,29 +116,11 @@ def find_config(model: str | Path) -> Path:
     if not _HUB_ID.fullmatch(str(model)):
         raise TwinmacError(f"cannot find the model {str(model)[:200]!r}: no such file or folder")
     snapshot = _cached_snapshot(str(model))
-    if snapshot and (snapshot / CONFIG).exists():
-        return snapshot / CONFIG
-    with _latest_commit(str(model)) as (_, download):
-        return download(CONFIG)
-
-
-def find_checkpoint(model: str | Path, judge: Callable[[Path], object]) -> Path:
-    """The folder with all of a model's files. `judge` sees the config before a long download."""
-    config = find_config(model)
-    if config.name != CONFIG:
-        raise TwinmacError(f"{model} has no weights: give the checkpoint's folder")
-    if local_path(model) or _is_whole(str(model), config.parent):
-        return config.parent
+    names = os.listdir(snapshot) if snapshot and snapshot.is_dir() else []
+    if snapshot and (name := CONFIG if has_base_model(names) else ADAPTER) in names:
+        return snapshot / name
     with _latest_commit(str(model)) as (names, download):
-        config = download(CONFIG)
-        judge(config)
-        if SINGLE not in names and INDEX not in names:
-            raise no_weights(model, names)
-        for name in (*filter(is_side_file, names), SINGLE if SINGLE in names else INDEX):
-            download(name)
-        for path in weight_files(config.parent):
-            download(path.name)
-        return config.parent
+        return download(_config_name(model, names))
 
 
 def _cached_snapshot(model: str) -> Path | None:
@@ -91,9 +141,9 @@ def _is_whole(model: str, snapshot: Path) -> bool:
 
     with suppress(LookupError):
         names = _file_names(model, snapshot.name, listed_by_hf_download)
-        needed = [name for name in names if is_side_file(name) or name == SINGLE]
+        needed = [name for name in names if is_side_file(name) or name in (SINGLE, ADAPTER_WEIGHTS)]
         weights = weight_files(snapshot)
-        return bool(weights) and all(
+        return bool(weights or not has_base_model(names)) and all(
             it.exists() for it in (*map(snapshot.joinpath, needed), *weights)
         )
     return False
@@ -121,7 +171,6 @@ def _latest_commit(model: str) -> Iterator[tuple[list[str], Callable[[str], Path
             )
         commit = hub.resolve_revision(model).resolved
         names = _file_names(model, commit, lambda: hub.list_repo_files(model, revision=commit))
-        require_config(model, names)
         yield names, lambda name: Path(hub.hf_hub_download(model, name, revision=commit))
     except TwinmacError:
         raise

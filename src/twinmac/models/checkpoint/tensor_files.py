@@ -7,7 +7,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,19 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset_bytes: int
 
+    @property
+    def stored(self) -> "StoredTensor":
+        return self
+
+    def require_shape(self, shape: tuple[int, ...], source: str) -> None:
+        where = f"{self.path}: {self.name}"
+        if self.dtype not in FLOAT_TYPES:
+            raise TwinmacError(
+                f"{where} is {self.dtype}, as in a quantised model: use weights in F32, F16 or BF16"
+            )
+        if self.shape != shape:
+            raise TwinmacError(f"{where} has shape {self.shape}, but {source} implies {shape}")
+
     def read(self, rows: NDArray[np.intp]) -> NDArray[Any]:
         """Some rows as they were when the checkpoint was opened, or an error."""
         import ml_dtypes  # noqa: F401 -- teaches NumPy "bfloat16", and is slow to import
@@ -55,16 +68,25 @@ class StoredTensor:
         raise changed(self.path)
 
 
+class Tensor(Protocol):
+    """One that is stored, or made from some that are."""
+
+    @property
+    def stored(self) -> StoredTensor: ...
+
+    def read(self, rows: NDArray[np.intp]) -> NDArray[Any]: ...
+
+
 def read_tensors(folder: Path) -> list[StoredTensor]:
     """Of a tensor that is in several shards, only the copy that the index names."""
     paths, shards = weight_files(folder), weight_map(folder)
     if not paths:
         raise no_weights(folder, os.listdir(folder))
-    tensors = [tensor for path in paths for tensor in _read_header(path)]
+    tensors = [tensor for path in paths for tensor in read_header(path)]
     return [it for it in tensors if shards.get(it.name, it.path.name) == it.path.name]
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     if not path.exists():
         raise TwinmacError(f"the shard {path} is missing, though {INDEX} lists it")
     try:

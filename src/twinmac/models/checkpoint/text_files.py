@@ -20,9 +20,12 @@ _ORDINARY_TEXT = ("normalizer", "pre_tokenizer", "model", "decoder")
 """Where `_COMPLETE` is there, it decides these steps: transformers' classes replace some."""
 
 
-def read_text_spec(folder: Path, config: Settings, vocab_size: int) -> TextSpec:
-    if not any(path for pattern in VOCABULARIES for path in folder.glob(pattern)):
-        raise TwinmacError(f"{folder} has no tokenizer: {_COMPLETE} is missing")
+def read_text_spec(folders: list[Path], config: Settings, vocab_size: int) -> TextSpec:
+    """From the last of the folders that has a tokenizer: an adapter may bring its own."""
+    owners = [it for it in folders for pattern in VOCABULARIES if any(it.glob(pattern))]
+    if not owners:
+        raise TwinmacError(f"{folders[0]} has no tokenizer: {_COMPLETE} is missing")
+    folder = owners[-1]
     Settings.read(folder / "tokenizer_config.json", optional=True).require_off(
         "split_special_tokens"
     )
@@ -51,7 +54,8 @@ def read_text_spec(folder: Path, config: Settings, vocab_size: int) -> TextSpec:
             f"{folder}: the tokenizer has {size:,} tokens, but the embedding only {vocab_size:,}"
         )
     templates = _templates(folder, loaded.chat_template)
-    generation = Settings.read(folder / "generation_config.json", optional=True)
+    paths = [it / "generation_config.json" for it in folders]
+    generation = Settings.read(paths[-1] if paths[-1].exists() else paths[0], optional=True)
     spec = TextSpec(
         tokenizer.to_str(),
         templates.get("default"),

@@ -6,7 +6,8 @@ neither needs memory for the whole model.
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
@@ -21,6 +22,7 @@ from twinmac.models.checkpoint import Checkpoint
 from twinmac.models.converted import version_1
 from twinmac.models.converted.checked_file import CheckedFile
 from twinmac.models.converted.choices import TopChoices
+from twinmac.models.converted.input_rows import record_type, unpack_row
 from twinmac.models.converted.stored_graph import load_graph, store_graph
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.text import TextSpec, with_turn_ends
@@ -33,7 +35,12 @@ _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 _CRC_OF_A_SOUND_FILE = 0x2144DF1C
 """Any bytes that end with their own CRC-32 have this one."""
-_KEPT_EMBEDDINGS = 4096
+_MOST_HEADER_BYTES = 100_000_000
+"""As in safetensors."""
+_KEPT_ROWS, _KEPT_BYTES = 4096, 16 << 20
+_COPY_BYTES = 4 << 20
+
+Piece = bytes | NDArray[Any]
 
 
 class Origin(NamedTuple):
@@ -44,21 +51,36 @@ class Origin(NamedTuple):
     settings: dict[str, Any]
     weights_digest: str | None = None
 
+    @property
+    def row_seed(self) -> int:
+        """Of the checksums in `inputs`."""
+        return zlib.crc32(self.fingerprint.encode())
+
 
 class ConvertedModel:
-    """A file, once every byte of it has been checked. `spans` says where each tensor lies."""
+    """A file, checked up to any `inputs`. `spans` says where each tensor lies."""
 
     def __init__(self, path: str | Path) -> None:
         if not is_converted(path):
             raise TwinmacError(f"{path} is not a converted model: make one with `twinmac convert`")
-        self._file = CheckedFile(Path(path))
+        self.path, self._file = path, CheckedFile(Path(path))
+        try:
+            unchecked = _read_header(self._file.read_unchecked)
+            end = (
+                sum(unchecked[1]["checksum"])
+                if "inputs" in unchecked[1]
+                else self._file.whole_bytes
+            )
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise self._damaged() from None
+        if not isinstance(end, int) or not 0 < end <= self._file.whole_bytes:
+            raise self._damaged()
+        self._file.check(end)
         if self._file.crc != _CRC_OF_A_SOUND_FILE:
-            raise TwinmacError(f"{path} is damaged: delete it, and copy or convert it again")
-        length = int.from_bytes(self._file.read(0, _LENGTH_BYTES).tobytes(), "little")
-        header = json.loads(self._file.read(_LENGTH_BYTES, length).tobytes())
-        metadata = header.pop("__metadata__")
-        edges = {name: entry["data_offsets"] for name, entry in header.items()}
-        self.spans = {it: (_LENGTH_BYTES + length + a, b - a) for it, (a, b) in edges.items()}
+            raise self._damaged()
+        metadata, self.spans = _read_header(self._file.read_bytes)
+        if max(map(sum, self.spans.values())) != self._file.whole_bytes:
+            raise self._damaged()
 
         version, self._version_1_graph = metadata["version"], None
         if version not in ("1", str(FORMAT_VERSION)):
@@ -71,20 +93,48 @@ class ConvertedModel:
             self.graph = load_graph(**stored)
         except (KeyError, TypeError) as error:
             raise TwinmacError(f"{path} needs a later twinmac, which knows {error}") from None
-        for name, size_bytes in _sizes(self.graph).items():
+        for name, size_bytes in (_sizes(self.graph) | _unchecked_sizes(self.graph)).items():
             if self.spans.get(name, (0, None))[1] != size_bytes:
                 raise TwinmacError(f"{path} has no tensor {name} of {size_bytes:,} bytes")
         self.origin = Origin(*map(source.get, Origin._fields))
+        kept_rows = min(_KEPT_ROWS, _KEPT_BYTES // (2 * self.graph.input_length))
+        self.embedding = lru_cache(kept_rows)(self._row_reader())
+        """A token's input row, in BF16."""
 
-        file, start, row_bytes = (
-            self._file,
-            self.spans["embed"][0],
-            2 * self.graph.graph.hidden_size,
+    def _row_reader(self) -> Callable[[int], bytes]:
+        file, graph, damaged = self._file, self.graph.graph, self._damaged()
+        start, size_bytes = self.spans["inputs" if graph.lookup_size else "embed"]
+        row_bytes = size_bytes // graph.vocab_size
+        if not graph.lookup_size:
+            return lambda token: file.read_bytes(start + token * row_bytes, row_bytes)
+        columns, seed = self.read("inputs.scale").view("<f4"), self.origin.row_seed
+
+        def read(token: int) -> bytes:
+            record = file.read_unchecked(start + token * row_bytes, row_bytes)
+            if not (row := unpack_row(record, columns, int(token), seed)):
+                raise copy(damaged)
+            return row
+
+        return read
+
+    def _damaged(self) -> TwinmacError:
+        return TwinmacError(f"{self.path} is damaged: delete it, and copy or convert it again")
+
+    def save_with(self, path: Path, more: Mapping[str, bytes]) -> None:
+        """Write a copy that has some more tensors."""
+        sizes, file = _sizes(self.graph), self._file
+
+        def pieces(names: Iterable[str], read: Callable[[int, int], bytes]) -> Iterator[bytes]:
+            for start, size in map(self.spans.__getitem__, names):
+                for at in range(0, size, _COPY_BYTES):
+                    yield read(start + at, min(_COPY_BYTES, size - at))
+
+        names = [it for it in self.spans if it not in {*sizes, "checksum", "inputs"}]
+        others = {name: self.read(name).tobytes() for name in names} | dict(more)
+        inputs = pieces(_unchecked_sizes(self.graph), file.read_unchecked)
+        write_converted(
+            path, self.graph, self.origin, pieces(sizes, file.read_bytes), others, inputs
         )
-        self.embedding = lru_cache(_KEPT_EMBEDDINGS)(
-            lambda token: file.read_bytes(start + token * row_bytes, row_bytes)
-        )
-        """A token's BF16 row."""
 
     @classmethod
     def open(cls, path: str | Path) -> "ConvertedModel":
@@ -129,6 +179,11 @@ class ConvertedModel:
             np.frombuffer(self.read("offset").tobytes(), "<f4") if "offset" in self.spans else None
         )
 
+    @property
+    def check(self) -> dict[str, Any] | None:
+        """What its conversion found when it compared it with the float model."""
+        return json.loads(self.read("check").tobytes()) if "check" in self.spans else None
+
     def was_made_from(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.graph != self.graph.graph:
             return False
@@ -146,29 +201,52 @@ def is_converted(path: str | Path) -> bool:
 
 def tensor_bytes(graph: DeviceGraph) -> int:
     """The size of a converted file, less its header and its other tensors."""
-    return sum(_sizes(graph).values())
+    return sum((_sizes(graph) | _unchecked_sizes(graph)).values())
 
 
 def write_converted(
     path: Path,
     graph: DeviceGraph,
     origin: Origin,
-    pieces: Iterable[NDArray[Any]],
+    pieces: Iterable[Piece],
     others: Mapping[str, bytes],
+    inputs: Iterable[Piece] = (),
 ) -> None:
-    """`pieces` are the image and then `embed`, cut anywhere. `others` are `text` and any more."""
+    """`pieces` are the image and then `embed` or `inputs.scale`, cut anywhere. `others` are `text`
+    and any more."""
     sizes = _sizes(graph) | {name: len(data) for name, data in others.items()}
-    header = _header(graph, origin, sizes | {"checksum": _CHECKSUM_BYTES})
+    header = _header(graph, origin, sizes | {"checksum": _CHECKSUM_BYTES} | _unchecked_sizes(graph))
     checksum = 0
     with path.open("wb") as file:
-        for piece in chain([header], (piece.tobytes() for piece in pieces), others.values()):
+        for piece in chain([header], map(_as_bytes, pieces), others.values()):
             file.write(piece)
             checksum = zlib.crc32(piece, checksum)
         assert file.tell() == len(header) + sum(sizes.values())
         file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+        file.writelines(map(_as_bytes, inputs))
+
+
+def _as_bytes(piece: Piece) -> bytes:
+    return piece if isinstance(piece, bytes) else piece.tobytes()
+
+
+def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, str], version_1.Spans]:
+    length = min(int.from_bytes(read(0, _LENGTH_BYTES), "little"), _MOST_HEADER_BYTES)
+    header = json.loads(read(_LENGTH_BYTES, length))
+    metadata = header.pop("__metadata__")
+    edges = {name: entry["data_offsets"] for name, entry in header.items()}
+    return metadata, {it: (_LENGTH_BYTES + length + a, b - a) for it, (a, b) in edges.items()}
+
+
+def _unchecked_sizes(graph: DeviceGraph) -> dict[str, int]:
+    """Of what follows the checksum."""
+    size_bytes = graph.graph.vocab_size * record_type(graph.input_length).itemsize
+    return {"inputs": size_bytes} if graph.graph.lookup_size else {}
 
 
 def _sizes(graph: DeviceGraph) -> dict[str, int]:
+    if graph.graph.lookup_size:
+        return graph.sections | {"inputs.scale": 4 * graph.input_length}
     return graph.sections | {"embed": 2 * graph.graph.vocab_size * graph.graph.hidden_size}
 
 
@@ -181,7 +259,8 @@ def _header(graph: DeviceGraph, origin: Origin, sizes: dict[str, int]) -> bytes:
     for name, size in sizes.items():
         entries[name] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
         offset += size
-    entries["embed"] |= {"dtype": "BF16", "shape": graph.graph.tensor_shapes["embed"]}
+    if "embed" in entries:
+        entries["embed"] |= {"dtype": "BF16", "shape": graph.graph.tensor_shapes["embed"]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     length = round_up(_LENGTH_BYTES + len(header), LINE_BYTES) - _LENGTH_BYTES
     return length.to_bytes(_LENGTH_BYTES, "little") + header.ljust(length)

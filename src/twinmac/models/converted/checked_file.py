@@ -21,14 +21,23 @@ _CHUNK_BYTES = 64 * _PAGE_BYTES
 
 
 class CheckedFile:
-    """Reads all of a file once, and notes its CRC-32 up to each page. `crc` is the last."""
+    """`check` reads a file once, and notes its CRC-32 up to each page. `crc` is the last."""
 
     def __init__(self, path: Path) -> None:
         self._path, self.size_bytes, self.crc = path, 0, 0
         self._crcs = array("I", [0])
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        while chunk := memoryview(os.read(self._descriptor, _CHUNK_BYTES)):
+        self.whole_bytes = os.fstat(self._descriptor).st_size
+
+    def read_unchecked(self, offset: int, size_bytes: int) -> bytes:
+        return os.pread(self._descriptor, size_bytes, offset)
+
+    def check(self, end: int) -> None:
+        """The bytes before `end`."""
+        while chunk := memoryview(
+            self.read_unchecked(self.size_bytes, min(_CHUNK_BYTES, end - self.size_bytes))
+        ):
             for start in range(0, len(chunk), _PAGE_BYTES):
                 self.crc = zlib.crc32(chunk[start : start + _PAGE_BYTES], self.crc)
                 self._crcs.append(self.crc)
@@ -45,7 +54,7 @@ class CheckedFile:
     def read_bytes(self, offset: int, size_bytes: int) -> bytes:
         """Quicker for a few."""
         start, end = self._pages(offset, size_bytes)
-        pages = os.pread(self._descriptor, end - start, start)
+        pages = self.read_unchecked(start, end - start)
         before, after = self._crcs[start // _PAGE_BYTES], self._crcs[ceil_div(end, _PAGE_BYTES)]
         if zlib.crc32(pages, before) != after or len(pages) != end - start:
             raise changed(self._path)

@@ -2,7 +2,7 @@
 
 from twinmac.models.blocks.attention import Attention
 from twinmac.models.blocks.ffn import Ffn
-from twinmac.models.family import ACTIVATIONS, MAX_LAYERS, Family, Stored
+from twinmac.models.family import ACTIVATIONS, MAX_LAYERS, Family, Stored, fused
 from twinmac.models.graph import Graph
 from twinmac.models.settings import Settings
 
@@ -42,9 +42,7 @@ FAMILY = Family(
     layer_prefix="h",
     layer_modules={
         "attn_norm": Stored("ln_1"),
-        "q": Stored("attn.c_attn", transposed=True, part=(0, 3)),
-        "k": Stored("attn.c_attn", transposed=True, part=(1, 3)),
-        "v": Stored("attn.c_attn", transposed=True, part=(2, 3)),
+        **fused("attn.c_attn", "q", "k", "v", transposed=True),
         "o": Stored("attn.c_proj", transposed=True),
         "ffn_norm": Stored("ln_2"),
         "up": Stored("mlp.c_fc", transposed=True),

@@ -1,14 +1,17 @@
-"""Llama 2 and 3, SmolLM2 and TinyLlama, and the parts that Qwen and Gemma vary."""
+"""Llama 2 and 3, SmolLM2 and TinyLlama, and the parts that the other families vary."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from twinmac.models.blocks.attention import Attention
+from twinmac.models.blocks.block import Block
 from twinmac.models.blocks.ffn import Ffn
 from twinmac.models.family import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Family, Stored
 from twinmac.models.graph import Graph
 from twinmac.models.rope import read_rope
 from twinmac.models.settings import Settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def read_attention(config: Settings) -> Attention:
@@ -22,30 +25,47 @@ def read_attention(config: Settings) -> Attention:
     return Attention(heads, kv_heads, size, score_scale=size**-0.5, biases=biases)
 
 
+def with_rope(config: Settings, attention: Attention) -> Attention:
+    return replace(attention, rope=read_rope(config, attention.head_size))
+
+
 def read_ffn(config: Settings, activation_key: str = "hidden_act") -> Ffn:
     return Ffn(config.size("intermediate_size"), config.choice(activation_key, ACTIVATIONS, "silu"))
+
+
+def read_biased_ffn(config: Settings) -> Ffn:
+    biases = ("gate", "up", "down") if config.flag("mlp_bias") else ()
+    return replace(read_ffn(config), biases=biases)
 
 
 def layer_numbers(config: Settings) -> range:
     return range(config.size("num_hidden_layers", most=MAX_LAYERS))
 
 
+def read_kinds(
+    config: Settings, default: list[str], allowed: Sequence[str] = (FULL, SLIDING)
+) -> list[str]:
+    kinds = config.get("layer_types", list, default)
+    if len(kinds) != len(default) or any(kind not in allowed for kind in kinds):
+        config.refuse(
+            "layer_types", f"each of {len(default)} layers must be {' or '.join(allowed)}"
+        )
+    return kinds
+
+
 def read_windows(config: Settings, sliding: Sequence[bool]) -> list[int | None]:
     """Each layer's window. `sliding` says which layers have one, unless `layer_types` does."""
-    full, windowed = "full_attention", "sliding_attention"
-    kinds = config.get("layer_types", list, [windowed if slides else full for slides in sliding])
-    if len(kinds) != len(sliding) or any(kind not in (full, windowed) for kind in kinds):
-        config.refuse("layer_types", f"each of {len(sliding)} layers must be {full} or {windowed}")
-    return [config.size("sliding_window") if kind == windowed else None for kind in kinds]
+    kinds = read_kinds(config, [SLIDING if slides else FULL for slides in sliding])
+    return [config.size("sliding_window") if kind == SLIDING else None for kind in kinds]
 
 
-def stack(config: Settings, attentions: Iterable[Attention], ffn: Ffn) -> Graph:
-    """A layer for each of `attentions`, with RMS norms."""
+def stack(config: Settings, mixers: Iterable[Block], ffn: Ffn) -> Graph:
+    """A layer for each of `mixers`, with RMS norms."""
     return Graph(
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),
         max_positions=config.size("max_position_embeddings"),
-        layers=tuple((attention, ffn) for attention in attentions),
+        layers=tuple((mixer, ffn) for mixer in mixers),
         norm_eps=config.with_defaults(rms_norm_eps=1e-6).number("rms_norm_eps"),
     )
 
@@ -55,10 +75,8 @@ def _graph(config: Settings) -> Graph:
     attention, positions = read_attention(config), config.size("max_position_embeddings")
     if config.size("sliding_window", positions) < positions:
         config.refuse("sliding_window", "a Llama model has no window")
-    attention = replace(attention, rope=read_rope(config, attention.head_size))
-    biases = ("gate", "up", "down") if config.flag("mlp_bias") else ()
-    ffn = replace(read_ffn(config), biases=biases)
-    return stack(config, [attention for _ in layer_numbers(config)], ffn)
+    attention = with_rope(config, attention)
+    return stack(config, [attention for _ in layer_numbers(config)], read_biased_ffn(config))
 
 
 FAMILY = Family(

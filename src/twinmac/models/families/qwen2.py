@@ -5,7 +5,6 @@ from typing import Any
 
 from twinmac.models.families import llama
 from twinmac.models.graph import Graph
-from twinmac.models.rope import read_rope
 from twinmac.models.settings import Settings
 
 
@@ -23,8 +22,7 @@ def stack(config: Settings, **attention_changes: Any) -> Graph:
     )
     if any(windows) and not slides:
         config.refuse("use_sliding_window", "layer_types has sliding layers")
-    attention = llama.read_attention(config)
-    attention = replace(attention, rope=read_rope(config, attention.head_size), **attention_changes)
+    attention = replace(llama.with_rope(config, llama.read_attention(config)), **attention_changes)
     attentions = [replace(attention, window=window) for window in windows]
     return llama.stack(config, attentions, llama.read_ffn(config))
 
