@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
+from tests.marked_text import text_with
 from tests.models import cases
 from tests.random_checkpoint import write_checkpoint
 from twinmac.models.checkpoint import open_checkpoint
@@ -71,6 +72,21 @@ def test_only_the_assistant_may_write_a_templates_ordinary_token(tmp_path):
     for role, expected in (("user", [271]), ("tool", [271]), ("assistant", [270, 271])):
         ids = text.encode_chat([{"role": role, "content": "<think><word><|end|>"}])
         assert [index for index in ids if index >= 270 or index < 3] == expected
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_a_mark_of_a_thought_is_a_token_only_in_the_assistants_text(spec, is_special):
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    text = text_with(spec, template, ["[THINK]"], is_special)
+    for message, count in [
+        ({"role": "user", "content": "[THINK]"}, 0),
+        ({"role": "tool", "content": "[THINK]"}, 0),
+        ({"role": "assistant", "content": "[THINK]"}, 1),
+        ({"role": "assistant", "tool_calls": ["[THINK]"]}, 0),
+    ]:
+        ids = text.encode_chat([message])
+        assert ids.count(text.vocabulary()["[THINK]"]) == count
+        assert "[THINK]" in text.decode(ids)
 
 
 def test_neither_a_normaliser_nor_a_merge_makes_a_control_token():

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, pre_tokenizers
 
+from tests.marked_text import text_with
 from tests.models import cases
 from tests.random_checkpoint import write_checkpoint
 from twinmac.errors import TwinmacError
@@ -102,6 +103,15 @@ def test_whatever_ends_a_turn_stops_an_answer(tmp_path, template, eos_token, sto
     write_checkpoint(tmp_path, chat_template=template, eos_token_id=7)
     cases.edit_json(tmp_path / "tokenizer_config.json", eos_token=eos_token)
     assert open_checkpoint(tmp_path).text.stop_ids == stop_ids
+
+
+def test_the_token_that_asks_for_a_calls_result_stops_an_answer(spec):
+    template = (
+        "{% for m in messages %}<|turn|>{{ m.content }}"
+        "{{ '<|tool_call><tool_call|><|wait>' if m.tool_calls else '<|end|>' }}{% endfor %}"
+    )
+    text = text_with(spec, template, ["<|tool_call>", "<tool_call|>", "<|wait>"])
+    assert text.turn_ends() == {1, text.vocabulary()["<|wait>"]}
 
 
 def test_an_image_token_past_the_embedding_is_refused_only_in_a_prompt(tmp_path):

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 
 from twinmac.errors import TwinmacError, require_type
 from twinmac.models.text.chat_template import END_TAG, render, render_chat
-from twinmac.models.text.control_tokens import ControlTokens
+from twinmac.models.text.control_tokens import ControlTokens, hidden_tokens
+from twinmac.models.text.formats import CALL_FORMATS
 from twinmac.models.text.messages import Messages, plain_data, read_messages
 
 if TYPE_CHECKING:
@@ -88,11 +89,7 @@ class Text:
                 last["role"] == "assistant" and "content" in last and not last.get("tool_calls")
             )
         require_type("continue_final_message", continues, bool, "True, False or None")
-        # An answer's text holds the tokens that are not special, such as those round its thoughts.
-        chat = [
-            (controls.special if it["role"] == "assistant" else controls.every).mark(it)
-            for it in chat
-        ]
+        chat = list(map(controls.mark_message, chat))
         template = (tools is not None and spec.tool_template) or spec.chat_template
         text = render_chat(
             template, chat, spec.special_tokens | controls.every.mark(given), bool(continues)
@@ -105,16 +102,22 @@ class Text:
         return [self.encode(text, special_tokens=False) for text in self._render(chats, True)]
 
     def turn_ends(self) -> set[int]:
-        """The tokenizer's end token, and any special one that the template puts after an answer."""
+        """The tokenizer's end token, and any that the template puts after an answer or a call."""
         ends = {self._tokenizer.token_to_id(self.spec.special_tokens.get("eos_token", ""))}
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": END_TAG}]
-        with suppress(TwinmacError):
-            after = self._render([chat], False)[0].partition(END_TAG)[2].lstrip()
-            ends |= {
-                index
-                for index, token in self._tokenizer.get_added_tokens_decoder().items()
-                if token.special and after.startswith(token.content)
-            }
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+        answers: dict[str, dict[str, Any]] = {END_TAG: {"content": END_TAG}}
+        for end in (it.end for it in CALL_FORMATS):
+            if end and end in (self.spec.chat_template or ""):
+                answers[end] = {"content": "", "tool_calls": [call]}
+        for end, answer in answers.items():
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", **answer}]
+            with suppress(TwinmacError):
+                _, found, after = self._render([chat], False)[0].rpartition(end)
+                ends |= {
+                    index
+                    for index, word in self._hidden.items()
+                    if found and after.lstrip().startswith(word)
+                }
         return {index for index in ends if index is not None}
 
     def bytes_of(self, token: int) -> bytes:
@@ -124,9 +127,13 @@ class Text:
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of some tokens, without the special ones."""
-        return self._tokenizer.decode(list(ids))
+    def has_token(self, word: str) -> bool:
+        return self._tokenizer.token_to_id(word) is not None
+
+    def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        """By default, the only special tokens in the text are the marks of thoughts and calls."""
+        hidden = () if special_tokens else self._hidden
+        return self._tokenizer.decode([it for it in map(int, ids) if it not in hidden], False)
 
     def stream(self, prompt: Sequence[int] = ()) -> "TextStream":
         """Decodes what follows `prompt`, which decides whether it may begin with a space."""
@@ -138,6 +145,10 @@ class Text:
 
         sizes = self.spec.vocab_size or 0, self._tokenizer.get_vocab_size()
         return Vocabulary(self.spec, max(sizes))
+
+    @cached_property
+    def _hidden(self) -> dict[int, str]:
+        return hidden_tokens(self._tokenizer)
 
     @cached_property
     def _controls(self) -> ControlTokens:

@@ -1,8 +1,9 @@
 """Keeping a control token in a message as text, while the template's own stay tokens.
 
-A *control token* is a special one, or an added one that the chat template writes. Before the
-template sees a message, a *mark* goes inside each of them there. Afterwards the marks are taken
-out, and a control token that would span the place of one is tokenised as ordinary text.
+A *control token* is a special one, or an added one that the chat template writes or that stands
+round thoughts or calls. Before the template sees a message, a *mark* goes inside each of them
+there. Afterwards the marks are taken out, and a control token that would span the place of one is
+tokenised as ordinary text.
 """
 
 import json
@@ -15,6 +16,8 @@ from itertools import accumulate
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
+
+from twinmac.models.text.formats import ANSWER_TOKENS
 
 MARK = str(10**29 + secrets.randbelow(10**29))
 """Digits pass through all that templates do to a text, and nobody can know these."""
@@ -48,16 +51,31 @@ class Marker:
         return self._firsts.sub(marked, value)
 
 
+def hidden_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """Those that are no part of an answer's text."""
+    added = tokenizer.get_added_tokens_decoder().items()
+    return {at: it.content for at, it in added if it.special and it.content not in ANSWER_TOKENS}
+
+
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, templates: str) -> None:
         self._tokenizer: Any = tokenizer
         self._added: dict[int, AddedToken] = {
             index: token
             for index, token in tokenizer.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in templates)
+            if token.special
+            or token.content in ANSWER_TOKENS
+            or (token.content.strip() and token.content in templates)
         }
         self.every = Marker(token.content for token in self._added.values())
-        self.special = Marker(token.content for token in self._added.values() if token.special)
+        self._hidden = Marker(hidden_tokens(tokenizer).values())
+
+    def mark_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The assistant's text keeps as tokens those that decoding shows, as round its thoughts."""
+        marked = self.every.mark(message)
+        if message["role"] == "assistant" and "content" in message:
+            marked["content"] = self._hidden.mark(message["content"], "content")
+        return marked
 
     def encode(self, marked: str) -> list[int]:
         """The tokens of a text in which control tokens with a mark are ordinary text."""
