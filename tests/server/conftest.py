@@ -74,8 +74,10 @@ def serve():
 def script(served, monkeypatch):
     """Make the model say a text, and then stop."""
 
-    def say(text):
-        tokens, accept = [*served.model.text.encode(text, special_tokens=False), 1], Stream.accept
+    accept = Stream.accept
+
+    def say(text, speaker=served):
+        tokens = [*speaker.model.text.encode(text, special_tokens=False), 1]
 
         def scripted(self, _, *rest):
             return accept(self, [tokens[len(self.text) - self.prompt_length]], *rest)

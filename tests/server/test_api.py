@@ -8,6 +8,7 @@ import openai
 import pytest
 from scipy.special import log_softmax
 
+from tests.marked_text import add_tokens
 from tests.random_checkpoint import CHAT_TEMPLATE, write_checkpoint
 from twinmac.server.replies import Reply
 from twinmac.server.requests import ChatRequest
@@ -239,6 +240,25 @@ def test_thinking_comes_back_apart(served, script):
     script("<think>\nIs 1 < 2? Yes.</think>\n\nIt is <think>.")
     message = both_ways(served).message
     assert (message.reasoning_content, message.content) == ("Is 1 < 2? Yes.", "It is <think>.")
+
+
+def test_marks_that_are_special_tokens_reach_the_server(serve, script, tmp_path, own_cache):
+    marks = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "[THINK]"]
+    template = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
+    folder = add_tokens(write_checkpoint(tmp_path / "m", chat_template=template), marks)
+    text = '<|channel>thought\nHm<channel|><|tool_call>call:time{in:<|"|>1<|"|>}<tool_call|>'
+    with serve(folder, backend="float") as it:
+        script(f"{text}<|turn|>", it)
+        assert it.model.generate("Hi").finish().text == text
+        choice = both_ways(it, tools=TOOLS[1:])
+        assert (choice.message.reasoning_content, choice.message.content) == ("Hm", None)
+        assert calls(choice) == [("time", {"in": "1"})]
+        script("No", it)
+        assert it.chat("Explain [THINK]").choices[0].message.content == "No"
+
+
+def test_calls_that_became_text_are_not_continued(served, monkeypatch):
+    assert prompt_of(served, monkeypatch, messages=HISTORY[:2]).endswith("call>assistant\n")
 
 
 def prompt_of(served, monkeypatch, **options):

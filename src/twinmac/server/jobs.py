@@ -6,9 +6,11 @@ from typing import Any
 from twinmac.runtime.model import Model
 from twinmac.server.choices import ChatChoice, Choice, TextChoice
 from twinmac.server.errors import ApiError
+from twinmac.server.habits import habits_of
+from twinmac.server.history import for_template
 from twinmac.server.replies import Reply
 from twinmac.server.requests import ChatRequest, CompletionRequest
-from twinmac.server.tools import Calling, for_template
+from twinmac.server.tools import Calling
 
 
 def chat_choices(model: Model, request: ChatRequest, fields: dict[str, Any]) -> list[Choice]:
@@ -16,12 +18,15 @@ def chat_choices(model: Model, request: ChatRequest, fields: dict[str, Any]) -> 
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     calling, text = Calling(request), model.text
     tools = fields.get("tools") if calling.functions else None
-    messages, tools = for_template(request.messages, tools, text.spec)
+    habits, continues = habits_of(text, bool(tools)), request.continue_final_message
+    messages, tools = for_template(request.messages, tools, habits)
+    if continues is None and request.messages[-1].get("tool_calls"):
+        continues = False  # They may have become text.
     prompt_ids = model.encode(
         messages,
         tools=tools,
         template_vars=request.chat_template_kwargs,
-        continue_final_message=request.continue_final_message,
+        continue_final_message=continues,
     )
     _require_fit(model, prompt_ids, "messages")
     limits = request.max_tokens, request.max_completion_tokens, model.context
@@ -30,7 +35,8 @@ def chat_choices(model: Model, request: ChatRequest, fields: dict[str, Any]) -> 
 
     def choice(index: int, sampling: dict[str, Any]) -> Choice:
         answer = model.generate(prompt_ids, **sampling, **options)
-        reply = Reply(calling, text.decode(prompt_ids[-16:]))
+        ending = text.decode(prompt_ids[-32:], special_tokens=True)
+        reply = Reply(calling, ending, habits.wraps_answers)
         return ChatChoice(index, answer, text, request.logprobs, reply)
 
     return _all_or_none(choice, request.sampling())

@@ -1,121 +1,147 @@
-"""An assistant's text as it arrives, parted into its thinking, its answer and its calls.
-
-Qwen and SmolLM2 put a call between tags. Llama writes its JSON and nothing else.
-"""
+"""An assistant's text as it arrives, parted into its thinking, its answer and its calls."""
 
 import re
 import secrets
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from twinmac.models.text.formats import BARE, CALL_FORMATS, RESPONSE_END, RESPONSE_START, THOUGHTS
 from twinmac.models.text.marks import split_at_mark
-from twinmac.server.tools import CALL_END, CALL_START, Calling
+from twinmac.server.tools import Calling
 
-THINKING_START, THINKING_END = "<think>", "</think>"
+MAX_CALL_STARTS = 256
+"""In one answer. Any more are content."""
+MAX_READINGS = 16
+"""Of one call. It is read again at each mark, since that may stand inside one of its strings."""
 
-_MAY_BE_A_CALL = re.compile(r'[\s\[]*($|{\s*($|"))')
+_FORMATS = {it.start: it for it in reversed(CALL_FORMATS)}
+_MAY_BE_BARE = re.compile(r'[\s\[]*($|{\s*($|"))')
 
 Delta = dict[str, Any]
 
 
 class Reply:
-    """`feed` gives deltas. Whatever looked like a call and was none comes out as content."""
+    """`feed` gives deltas. Whatever looked like a call and was none comes out as content.
 
-    def __init__(self, calling: Calling, prompt_ending: str) -> None:
-        self._calling, self._held, self.calls = calling, "", 0
-        is_thinking = prompt_ending.rstrip().endswith(THINKING_START) and calling.schema is None
-        self._state = (
-            self._arguments if calling.named else self._thinking if is_thinking else self._opening
-        )
-        self._is_fresh, self._is_last = is_thinking, False
-        """White space that follows a tag is dropped."""
+    The prompt's ending may have opened a thought. A model that `wraps` puts tags round what follows
+    one. Each state takes what it can of the text that is held, and says whether to go on.
+    """
+
+    def __init__(self, calling: Calling, prompt_ending: str, wraps: bool = False) -> None:
+        self._calling, self._wraps, self.calls = calling, wraps, 0
+        self._held, self._is_last, self._deltas = "", False, list[Delta]()
+        self._starts_left = MAX_CALL_STARTS if calling.functions and calling.schema is None else 0
+        self._thought_end, self._response_ends = "", list[str]()
+        self._enter(self._arguments if calling.named else self._opening)
+        for start, end in THOUGHTS.items() if calling.schema is None else ():
+            if prompt_ending.rstrip().endswith(start):
+                self._thought_end = end
+                self._enter(self._thinking, strips=True)
 
     @property
     def has_enough(self) -> bool:
         return bool(self.calls and not self._calling.is_parallel and not self._calling.named)
 
     def feed(self, piece: str, is_last: bool) -> list[Delta]:
-        self._held, self._is_last, deltas = self._held + piece, is_last, []
-        state = None
-        while state != self._state and not self.has_enough:
-            if self._is_fresh and (text := self._held.lstrip()) != self._held:
-                self._held = text
-            self._is_fresh &= not self._held
-            deltas += (state := self._state)()
-        return deltas
+        self._held, self._is_last, self._deltas = self._held + piece, is_last, []
+        while not self.has_enough:
+            if self._strips:
+                self._held = self._held.lstrip()
+                self._strips = not self._held
+            if not self._state():
+                break
+        return self._deltas
 
-    def _until(self, mark: str) -> tuple[str, bool]:
-        before, found, self._held = split_at_mark(self._held, [mark])
-        if self._is_last and not found:
+    def _enter(self, state: Callable[[], bool], strips: bool = False) -> bool:
+        """White space that follows a mark is stripped."""
+        self._state, self._strips = state, strips
+        return True
+
+    def _until(self, marks: Sequence[str]) -> tuple[str, str]:
+        """The text up to the first mark, and that mark if it has come."""
+        first = re.search("|".join(map(re.escape, marks)), self._held) if marks else None
+        end = first.end() if first else len(self._held)
+        before, mark, rest = split_at_mark(self._held[:end], marks)
+        self._held = rest + self._held[end:]
+        if self._is_last and not mark:
             before, self._held = before + self._held, ""
-        return before, bool(found)
+        return before, mark or ""
 
-    def _opening(self) -> list[Delta]:
-        text, calling = self._held.lstrip(), self._calling
-        if text.startswith(THINKING_START):
-            self._held, self._state, self._is_fresh = (
-                text[len(THINKING_START) :],
-                self._thinking,
-                True,
-            )
-        elif calling.functions and text.startswith(("{", "[")):
-            self._state = self._bare_call
-        elif self._is_last or not THINKING_START.startswith(text):
-            self._state = self._content
-        return []
+    def _opening(self) -> bool:
+        text = self._held.lstrip()
+        starts = [*THOUGHTS, *[RESPONSE_START] * bool(self._wraps and self._thought_end)]
+        if start := next(filter(text.startswith, starts), None):
+            self._held = text[len(start) :]
+            if start == RESPONSE_START:
+                self._response_ends = [RESPONSE_END]
+                return self._enter(self._content, strips=True)
+            self._thought_end = THOUGHTS[start]
+            return self._enter(self._thinking, strips=True)
+        if not self._is_last and any(it.startswith(text) for it in starts):
+            return False
+        return self._enter(self._bare_call if self._calling.functions else self._content)
 
-    def _thinking(self) -> list[Delta]:
-        text, is_over = self._until(THINKING_END)
-        if is_over:
-            self._state, self._is_fresh = self._opening, True
-        return [{"reasoning_content": text}] if text else []
+    def _thinking(self) -> bool:
+        text, mark = self._until([self._thought_end])
+        self._say("reasoning_content", text)
+        return bool(mark) and self._enter(self._opening, strips=True)
 
-    def _content(self) -> list[Delta]:
-        if self._calling.functions and self._calling.schema is None:
-            text, is_call = self._until(CALL_START)
-            self._state = self._tagged_call if is_call else self._content
-        else:
-            text, self._held = self._held, ""
-        return [{"content": text}] if text else []
+    def _content(self) -> bool:
+        text, mark = self._until([*(_FORMATS if self._starts_left else ()), *self._response_ends])
+        self._say("content", text)
+        if mark in _FORMATS:
+            self._format, self._body, self._readings = _FORMATS[mark], "", 0
+            self._starts_left -= 1
+            self._enter(self._marked_call)
+        elif mark:
+            self._response_ends = []
+        return bool(mark)
 
-    def _tagged_call(self) -> list[Delta]:
-        # The tag may also stand inside a string of the arguments.
-        parts = self._held.split(CALL_END)
-        for count in range(1, len(parts) + self._is_last):
-            if calls := self._calling.calls_in(CALL_END.join(parts[:count])):
-                self._held, self._state, self._is_fresh = (
-                    CALL_END.join(parts[count:]),
-                    self._content,
-                    True,
-                )
-                return self._deltas(calls)
-        spoilt, _, rest = self._held.partition(CALL_END)
-        if rest.lstrip().startswith(CALL_START):
-            self._held, self._state = rest, self._content
-            return [{"content": CALL_START + spoilt + CALL_END}]
-        return [{"content": CALL_START + self._held}] if self._is_last else []
+    def _marked_call(self) -> bool:
+        form = self._format
+        text, mark = self._until([*_FORMATS, form.end or form.start])
+        self._body += text
+        if not (mark or self._is_last):
+            return False
+        found, length = form.read(self._body)
+        self._readings += 1
+        if not length and mark and self._readings < MAX_READINGS:
+            self._body += mark
+            return True
+        rest, is_closed = self._body[length:], bool(mark) and mark == form.end
+        calls = [] if is_closed and rest.strip() else self._calling.checked(found)
+        self._held = self._held if calls and is_closed else rest + mark + self._held
+        self._say("content", "" if calls else form.start + self._body[:length])
+        self._call(calls)
+        return self._enter(self._content, strips=bool(calls))
 
-    def _bare_call(self) -> list[Delta]:
-        if self._is_last and (calls := self._calling.calls_in(self._held)):
-            return self._deltas(calls)
-        if self._is_last or not _MAY_BE_A_CALL.match(self._held):
-            self._state = self._content
-        return []
+    def _bare_call(self) -> bool:
+        if not self._is_last:
+            return not _MAY_BE_BARE.match(self._held) and self._enter(self._content)
+        found, length = BARE.read(self._held)
+        if not self._held[length:].strip() and (calls := self._calling.checked(found)):
+            self._call(calls)
+            return False
+        return self._enter(self._content)
 
-    def _arguments(self) -> list[Delta]:
+    def _arguments(self) -> bool:
         text, self._held = self._held, ""
         if not self.calls:
-            return self._deltas([(self._calling.named or "", text)])
-        return [{"tool_calls": [{"index": 0, "function": {"arguments": text}}]}] if text else []
+            self._call([(self._calling.named or "", text)])
+        elif text:
+            self._deltas.append({"tool_calls": [{"index": 0, "function": {"arguments": text}}]})
+        return False
 
-    def _deltas(self, calls: list[tuple[str, str]]) -> list[Delta]:
-        deltas = []
+    def _say(self, key: str, text: str) -> None:
+        self._deltas += [{key: text}] if text else []
+
+    def _call(self, calls: list[tuple[str, str]]) -> None:
         for name, arguments in calls if self._calling.is_parallel else calls[:1]:
             call = {"index": self.calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-            deltas.append(
+            self._deltas.append(
                 {"tool_calls": [call | {"function": {"name": name, "arguments": arguments}}]}
             )
             self.calls += 1
-        return deltas
 
 
 def whole_message(deltas: list[Delta]) -> dict[str, Any]:
