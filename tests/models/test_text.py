@@ -14,6 +14,8 @@ from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.checkpoint.text_files import read_text_spec
 from twinmac.models.settings import Settings
 from twinmac.models.text import Text, TextSpec, chat_template
+from twinmac.runtime.chat import Conversation
+from twinmac.runtime.model import Model
 
 RECORDED = json.loads((cases.RECORDED / "texts.json").read_text())
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -186,6 +188,15 @@ def test_a_template_that_never_ends_is_stopped(spec, monkeypatch, template):
     monkeypatch.setattr(chat_template, "LIMIT_SECONDS", 0.2)
     with pytest.raises(TwinmacError, match=r"more than 0\.2 s"):
         Text(replace(spec, chat_template=template)).encode_chat(HELLO)
+
+
+def test_a_conversation_goes_on_after_an_empty_answer(tmp_path):
+    template = "{% for m in messages %}{{ m.content or raise_exception('Empty') }}{% endfor %}"
+    model = Model(write_checkpoint(tmp_path, chat_template=template), "float")
+    conversation = Conversation(model, None, 10)
+    conversation.ask("One")
+    conversation.record("")
+    assert model.text.decode(conversation.ask("Two")[0]) == "Two"
 
 
 def test_questions_are_rendered_each_by_itself(spec):

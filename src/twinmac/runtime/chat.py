@@ -49,4 +49,8 @@ class Conversation:
         return prompt_ids, forgotten
 
     def record(self, answer: str) -> None:
-        self.messages.append({"role": "assistant", "content": answer})
+        """A template may refuse an empty answer, so its question is forgotten instead."""
+        if answer:
+            self.messages.append({"role": "assistant", "content": answer})
+        else:
+            self.messages.pop()
