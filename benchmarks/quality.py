@@ -38,7 +38,7 @@ def held_out(model: Model) -> dict[str, list[int]]:
     tokens = {kind: model.text.encode(text) for kind, text in texts.items()}
     if model.text.has_chat_template:
         messages = json.loads((TEXTS / "chat.json").read_text("utf-8"))
-        tokens["chat"] = model.text.encode_chat(messages, add_generation_prompt=False)
+        tokens["chat"] = model.text.encode_chat(messages)
     return {kind: ids[: model.context] for kind, ids in tokens.items()}
 
 

@@ -35,19 +35,18 @@ def test_a_conversion_prints_and_stores_its_loss(tmp_path, checkpoint, capsys):
 
 
 def huge_scores(tensors):
-    """The slowest pair adds a constant to every score: harmless, but not in BF16."""
-    for name in ("q", "k"):
-        gains = tensors[f"model.layers.1.self_attn.{name}_norm.weight"]
-        gains *= 87  # What the bias costs the other channels in the norm.
-        gains[[11, 23]] = 60
-        tensors[f"model.layers.1.self_attn.{name}_proj.weight"].reshape(-1, 24, 72)[:, [11, 23]] = 0
-        tensors[f"model.layers.1.self_attn.{name}_proj.bias"].reshape(-1, 24)[:, [11, 23]] = 300
+    """Qwen's biases in pairs that turn so fast that no fixed vector takes them out of the keys."""
+    for name, size in (("q", 69), ("k", 175)):
+        prefix = f"model.layers.1.self_attn.{name}_proj"
+        tensors[f"{prefix}.weight"].reshape(-1, 64, 128)[:, [20, 52]] = 0
+        tensors[f"{prefix}.bias"].reshape(-1, 64)[:, [20, 52]] = size
     return tensors
 
 
 def test_a_model_that_the_device_cannot_compute_is_refused_with_the_place(tmp_path, capsys):
-    options = {"attention_bias": True, "rope_theta": 1e12, "num_hidden_layers": 3}
-    folder = write_checkpoint(tmp_path / "checkpoint", "qwen3", **options)
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 3}
+    options = {"rope_theta": 1e6, "use_sliding_window": False}
+    folder = write_checkpoint(tmp_path / "checkpoint", "qwen2", **sizes, **options)
     edit_tensors(folder, huge_scores)
     place = "in the attention of layer 1, in its scores"
     for attempt in (lambda: convert(folder, tmp_path / "model"), lambda: twinmac.load(folder)):

@@ -19,7 +19,7 @@ from twinmac.runtime.context import (
     pool_for,
 )
 from twinmac.runtime.source import read_shape
-from twinmac.spec.board import POOLS
+from twinmac.spec.board import POOLS, pools_hold
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
 
 
@@ -70,5 +70,5 @@ def _memory(compiled: CompiledModel) -> dict[str, Any]:
         "context": compiled.context,
         "pool": compiled.ddr.slots,
         "memory": memory,
-        "fits": total <= board,
+        "fits": pools_hold(it.size_bytes for it in compiled.ddr.segments),
     }

@@ -15,17 +15,16 @@ def phase_figures(
 
     Prefill must read the weights once a prompt, and decode once a pass, with the KV caches.
     Only the weights' own MACs count: attention and padding are overhead. Of a prompt, only the last
-    token needs the head, and any last layers that only read others' keys and values.
+    token needs the head, and any last layers that read others' keys and values.
     """
     graph, layer_weights, weight_bytes, prompt_weights = device.graph, 0, 0.0, 0
     for layer, blocks in zip(device.layers, graph.layers, strict=True):
-        linears = {name: it for block in blocks for name, it in graph.linears(block).items()}
-        for matrix in layer.matrices.values():
-            count = sum(
-                linears[it].outputs.length * linears[it].inputs.length for it in matrix.linears
-            )
-            layer_weights += count
-            weight_bytes += count * matrix.format.unit_bytes / (BLOCK * GROUP)
+        for block in blocks:
+            for name, linear in graph.linears(block).items():
+                count = linear.outputs.length * linear.inputs.length
+                form = layer.matrices[linear.joined_as or name].format
+                layer_weights += count
+                weight_bytes += count * form.unit_bytes / (BLOCK * GROUP)
         if all(block.state_layer is None for block in blocks):
             prompt_weights = layer_weights
     head_weights = graph.vocab_size * graph.hidden_size
