@@ -1,32 +1,30 @@
 """How far twinmac and llama.cpp each stray from the float model, on prose, code and chat.
 
-    python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct q4_0.gguf q4_k_m.gguf
+    python benchmarks/quality.py MODEL default.twinmac wide.twinmac Q4_0.gguf --plot quality.svg
 
-The GGUF files are of the same checkpoint, and need llama-cpp-python. Every contender gets the same
-token ids and gives its real logits: twinmac's come from the compiled program on the emulator.
+The files are of the same checkpoint, and GGUF ones need llama-cpp-python. Every contender gets the
+same token ids and gives its real logits: twinmac's come from the compiled program on the emulator.
+`--figures` keeps each model's results, so that one plot can have a panel for each.
 """
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from llama_cpp import Llama, llama_model_size  # pyright: ignore[reportMissingImports]
-from scipy.special import log_softmax
 
 import twinmac
 from twinmac.models.blocks.block import Floats
+from twinmac.models.divergence import compare
 from twinmac.runtime.model import Model
 
 TEXTS = Path(__file__).with_name("texts")
 BAND_POSITIONS = 1024
 
 
-@dataclass(frozen=True)
-class Contender:
+class Contender(NamedTuple):
     name: str
     weight_bytes: int
     """What one token reads."""
@@ -43,6 +41,8 @@ def held_out(model: Model) -> dict[str, list[int]]:
 
 
 def llama_cpp(path: Path, context: int, threads: int) -> Contender:
+    from llama_cpp import Llama, llama_model_size  # pyright: ignore[reportMissingImports]
+
     options = {"n_threads": threads, "n_threads_batch": threads, "verbose": False}
     llama = Llama(str(path), n_ctx=context, logits_all=True, **options)
 
@@ -51,65 +51,95 @@ def llama_cpp(path: Path, context: int, threads: int) -> Contender:
         llama.eval(ids)
         return llama.scores[: len(ids)]
 
-    return Contender(f"llama.cpp {path.stem}", llama_model_size(llama.model), logits)
+    return Contender(path.stem, llama_model_size(llama.model), logits)
 
 
-def compare(exact: Floats, logits: Floats) -> Floats:
-    """At each position: the KL from `exact`, and whether the likeliest token is the same."""
-    scores = []
-    for rows in zip(exact, logits, strict=True):
-        wanted, found = log_softmax(np.array(rows, np.float64), axis=1)
-        scores.append(
-            (np.sum(np.exp(wanted) * (wanted - found)), wanted.argmax() == found.argmax())
-        )
-    return np.array(scores, np.float32).T
+def ours(path: Path) -> Contender:
+    model = twinmac.load(path)
+    converted = model.source.converted
+    settings = converted.origin.settings
+    name = f"twinmac {settings.get('bits', 4.25):g}" + " effort" * settings.get("effort", False)
+    return Contender(name, sum(converted.graph.sections.values()), model.logits)
 
 
-def print_table(rows: list[dict[str, str]]) -> None:
-    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    print(*(f"| {' | '.join(cells)} |" for cells in lines), "", sep="\n")
+def score(contender: Contender, texts: dict[str, tuple[list[int], Floats]]) -> dict[str, float]:
+    """Each kind of text counts the same in the means."""
+    figures, means = {"MB a token": contender.weight_bytes / 1e6}, []
+    for kind, (ids, wanted) in texts.items():
+        logits = contender.logits(ids)
+        starts = range(0, len(ids), BAND_POSITIONS)
+        bands = [slice(at, min(at + BAND_POSITIONS, len(ids))) for at in starts]
+        scores = [compare(wanted[it], logits[it]) for it in bands]
+        means.append(np.average(scores, axis=0, weights=[it.stop - it.start for it in bands]))
+        figures[kind] = float(means[-1][0])
+        figures |= {
+            f"{kind} from {it.start}": kl
+            for it, (kl, _) in zip(bands, scores, strict=True)
+            if kind == "prose"
+        }
+    kl, agreement = np.mean(means, axis=0).tolist()
+    return figures | {"Mean KL": kl, "Same top token": agreement}
 
 
-def report(contenders: list[Contender], scores: list[dict[str, Floats]]) -> None:
-    """Each kind of text counts the same in the means. twinmac is the first contender."""
-    means = [np.mean([it.mean(axis=1) for it in kinds.values()], axis=0) for kinds in scores]
-    summary, positions = [], []
-    for contender, kinds, (kl, agreement) in zip(contenders, scores, means, strict=True):
-        summary.append(
-            {"": contender.name, "MB a token": f"{contender.weight_bytes / 1e6:.1f}"}
-            | {f"KL, {kind}": f"{it[0].mean():.3f}" for kind, it in kinds.items()}
-            | {"Mean KL": f"{kl:.3f}", "twinmac's ÷ this": f"{means[0][0] / kl:.2f}"}
-            | {"Same top token": f"{agreement:.1%}"}
-        )
-        prose = kinds["prose"][0]
-        bands = {at: prose[at : at + BAND_POSITIONS] for at in range(0, len(prose), BAND_POSITIONS)}
-        positions.append(
-            {"KL of prose by position": contender.name}
-            | {f"{at}…{at + len(it) - 1}": f"{it.mean():.3f}" for at, it in bands.items()}
-        )
-    print_table(summary)
-    print_table(positions)
+def plot(figures: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((3.8 * len(figures), 3.6), layout="constrained")
+    panels = figure.subplots(1, len(figures), sharey=True, squeeze=False)[0]
+    for axes, (model, contenders) in zip(panels, figures.items(), strict=True):
+        for label, is_ours in (("twinmac, bits", True), ("llama.cpp", False)):
+            own = {
+                name: it for name, it in contenders.items() if name.startswith("twinmac") == is_ours
+            }
+            points = [(it["MB a token"], it["Mean KL"]) for it in own.values()]
+            axes.scatter(*zip(*points, strict=True), label=label, marker="o" if is_ours else "s")
+            for name, point in zip(own, points, strict=True):
+                shift = (5, -9 if "effort" in name else 2)
+                axes.annotate(
+                    name.removeprefix("twinmac "),
+                    point,
+                    shift,
+                    textcoords="offset points",
+                    fontsize=8,
+                )
+        axes.set(title=model, xlabel="MB read for a token", yscale="log", xmargin=0.25)
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("Mean KL from the float model")
+    panels[0].legend(loc="lower left")
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", help="a Hugging Face id, a checkpoint folder or a converted file")
-    parser.add_argument("gguf", nargs="*", type=Path, help="llama.cpp's files of that model")
+    parser.add_argument("model", help="a Hugging Face id or a checkpoint folder")
+    parser.add_argument("files", nargs="+", type=Path, help="converted files, and llama.cpp's")
     parser.add_argument("--threads", type=int, default=2, help="for llama.cpp")
-    arguments = parser.parse_args()
+    parser.add_argument("--figures", type=Path, help="a JSON file that keeps the results")
+    parser.add_argument("--plot", type=Path)
+    options = parser.parse_args()
 
-    exact, ours = (twinmac.load(arguments.model, backend) for backend in ("float", "emulator"))
-    contenders = [Contender("twinmac", ours.source.converted.image.nbytes, ours.logits)]
-    contenders += [llama_cpp(path, ours.context, arguments.threads) for path in arguments.gguf]
-    scores: list[dict[str, Floats]] = [{} for _ in contenders]
-    for kind, ids in held_out(ours).items():
-        print(f"{kind}: {len(ids):,} tokens", file=sys.stderr)
-        wanted = exact.logits(ids)
-        for contender, kinds in zip(contenders, scores, strict=True):
-            kinds[kind] = compare(wanted, contender.logits(ids))
-    report(contenders, scores)
+    exact, found = twinmac.load(options.model, "float"), {}
+    texts = {kind: (ids, exact.logits(ids)) for kind, ids in held_out(exact).items()}
+    for path in options.files:
+        is_theirs = path.suffix == ".gguf"
+        contender = llama_cpp(path, exact.context, options.threads) if is_theirs else ours(path)
+        found[contender.name] = figures = score(contender, texts)
+        if len(found) == 1:
+            print(f"| | {' | '.join(figures)} |\n|---{'|--:' * len(figures)}|")
+        print(
+            f"| {contender.name} | {' | '.join(f'{it:.4g}' for it in figures.values())} |",
+            flush=True,
+        )
+
+    kept = options.figures
+    models = json.loads(kept.read_bytes()) if kept and kept.exists() else {}
+    models[Path(options.model).name] = found
+    if kept:
+        kept.write_text(json.dumps(models, indent=1))
+    if options.plot:
+        plot(models, options.plot)
 
 
 if __name__ == "__main__":

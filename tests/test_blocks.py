@@ -10,6 +10,7 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 from tests.compiler.harness import Harness
+from tests.converting import convert
 from tests.quantize.dequantized import Tensors, dequantized
 from tests.random_checkpoint import write_checkpoint
 from twinmac.compiler import lower
@@ -21,7 +22,6 @@ from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel, write_converted
 from twinmac.models.graph import Graph
 from twinmac.models.reference import FloatModel
-from twinmac.quantize.convert import convert
 from twinmac.spec.config import PRESETS
 from twinmac.spec.numbers import from_bf16, to_bf16
 from twinmac.spec.weights import INT4, KEYS, VALUES

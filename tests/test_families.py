@@ -12,12 +12,12 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 import twinmac
+from tests.converting import convert
 from tests.models.cases import REAL_MODEL, edit_tensors
 from tests.random_checkpoint import FAMILIES, FIRST_FAMILIES, write_checkpoint
 from tests.reported import BEGIN, REPORTED
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.reference import FloatModel
-from twinmac.quantize.convert import convert
 
 TOKENS = np.append(BEGIN, np.random.default_rng(0).integers(1, 300, 4095))
 ALLOWED_GROWTH = 1.5

@@ -57,7 +57,8 @@ def test_a_signal_ends_a_conversion_quietly_and_leaves_no_model(checkpoint, own_
     )
     assert process.stderr.readline().startswith("Converting")
     process.send_signal(number)
-    assert (process.stderr.read(), process.wait()) == ("", 128 + number)
+    rest = [it for it in process.stderr if not it.startswith("Converting")]
+    assert (rest, process.wait()) == ([], 128 + number)
     assert not list((own_cache / "models").glob("[!.]*"))
 
 

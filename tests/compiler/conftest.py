@@ -2,11 +2,11 @@ from functools import cache
 
 import pytest
 
+from tests.converting import convert
 from tests.models.cases import long_rope
 from tests.random_checkpoint import FAMILIES, write_checkpoint
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
-from twinmac.quantize.convert import convert
 
 VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     # Whole blocks take the direct FIFO. Three query heads to a KV head overflow one instruction.

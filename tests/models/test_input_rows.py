@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+from tests.converting import convert
 from tests.models.cases import edit_tensors
 from tests.random_checkpoint import write_checkpoint
 from twinmac.errors import TwinmacError
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
-from twinmac.quantize.convert import convert
 from twinmac.spec.numbers import from_bf16
 
 

@@ -59,7 +59,12 @@ def dequantized(converted):
         units = converted.read(f"{name}.tiles").reshape(matrix.blocks, matrix.groups, -1)
         return matrix.format.unpack(units) * found[f"{name}.scale"][:, None]
 
-    found["head.weight"] = weights("head", device.head) * (graph.logit_cap or 1)
+    ends = np.cumsum([it.size_bytes for it in device.slabs])
+    slabs = zip(device.slabs, np.split(converted.read("head.tiles"), ends), strict=False)
+    head = [it.format.unpack(tiles.reshape(it.blocks, it.groups, -1)) for it, tiles in slabs]
+    found["head.weight"] = (
+        np.concatenate(head) * found["head.scale"][:, None] * (graph.logit_cap or 1)
+    )
     for index, layer in enumerate(graph.layers):
         prefix = f"layers.{index}."
         linears = {name: it for block in layer for name, it in graph.linears(block).items()}

@@ -1,5 +1,6 @@
 import copy
 import errno
+import re
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy.special import rel_entr, softmax
+from threadpoolctl import threadpool_limits
 
+from tests.converting import convert
 from tests.quantize.dequantized import dequantized
 from tests.random_checkpoint import FAMILIES, write_checkpoint
 from twinmac.errors import TwinmacError
@@ -20,20 +23,20 @@ from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
 from twinmac.quantize import convert as conversion
-from twinmac.quantize.convert import convert
+from twinmac.quantize import gptq
 from twinmac.quantize.journal import Journal
 
 TOKENS = np.random.default_rng(0).integers(0, 300, (2, 100))
 
 KILLED_IN_THE_SECOND_LAYER = """
-import os, signal, sys
+import os, sys
 from pathlib import Path
 from twinmac.models.checkpoint import open_checkpoint
-from twinmac.quantize.convert import convert
-from twinmac.quantize.rotate import Rotated
+from tests.converting import convert
+from twinmac.quantize.fitting import BlockFitter
 
-layer = Rotated.layer
-Rotated.layer = lambda self, i: os.kill(os.getpid(), signal.SIGKILL) if i else layer(self, i)
+run = BlockFitter.run
+BlockFitter.run = lambda it, *rest: os.kill(os.getpid(), 9) if it._layer.index else run(it, *rest)
 convert(open_checkpoint(sys.argv[1]), Path(sys.argv[2]))
 """
 
@@ -118,20 +121,21 @@ def test_a_calibration_text_makes_the_model_better_on_its_like(tmp_path, checkpo
 
 def test_a_killed_conversion_carries_on(tmp_path, folder, checkpoint, whole, monkeypatch):
     output = tmp_path / "model"
-    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_SECOND_LAYER, folder, output])
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_IN_THE_SECOND_LAYER, folder, output],
+        cwd=Path(__file__).parents[2],
+    )
     assert killed.returncode == -signal.SIGKILL
     assert not output.exists()
 
-    texts, layers = (
-        count_calls(monkeypatch, it) for it in ("calibration_tokens", "layer_sections")
-    )
+    texts, layers = (count_calls(monkeypatch, it) for it in ("calibrate", "layer_sections"))
     convert(checkpoint, output)
     assert (len(texts), len(layers)) == (0, 1)
     assert output.read_bytes() == whole.read_bytes()
     assert list(tmp_path.iterdir()) == [output]
 
 
-@pytest.mark.parametrize("record", ["plan", "stream", "layer-1", "head"])
+@pytest.mark.parametrize("record", ["plan", "streams", "layer-1", "head"])
 def test_a_full_disk_keeps_the_old_file_and_the_work(tmp_path, checkpoint, whole, record):
     output = tmp_path / "model"
     output.write_bytes(b"old")
@@ -166,8 +170,8 @@ def test_the_disk_check_comes_first_and_covers_the_peak(tmp_path, checkpoint, mo
     monkeypatch.setattr(Path, "replace", measuring)
     convert(checkpoint, tmp_path / "model")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=max(used) - 1))
-    texts = count_calls(monkeypatch, "calibration_tokens")
-    with pytest.raises(TwinmacError, match=r"needs 2 MB in .* MB free"):
+    texts = count_calls(monkeypatch, "calibrate")
+    with pytest.raises(TwinmacError, match=r"needs 5 MB in .* MB free"):
         convert(checkpoint, tmp_path / "other")
     assert not texts
 
@@ -180,7 +184,12 @@ def test_a_model_that_overflows_is_refused(tmp_path, checkpoint, calibration):
         convert(huge, tmp_path / "model", calibration)
 
 
-def test_memory_follows_the_layer_and_not_the_model(tmp_path, whole):
+def test_after_the_draft_memory_follows_the_layer_and_not_the_model(tmp_path, whole, monkeypatch):
+    def allocate(*arguments, original=conversion.allocate):
+        tracemalloc.reset_peak()
+        return original(*arguments)
+
+    monkeypatch.setattr(conversion, "allocate", allocate)
     peaks = []
     for layers in (2, 8):
         sizes = {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 8}
@@ -191,3 +200,30 @@ def test_memory_follows_the_layer_and_not_the_model(tmp_path, whole):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.05 * peaks[0]
+
+
+def test_the_file_is_the_same_for_any_number_of_threads(tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 160, "vocab_size": 4200}
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path / "checkpoint", **sizes))
+    for threads in (1, 3):
+        with threadpool_limits(threads):
+            convert(checkpoint, tmp_path / str(threads), bits=5)
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "3").read_bytes()
+
+
+def test_without_a_terminal_progress_comes_in_lines(tmp_path, checkpoint, capsys):
+    convert(checkpoint, tmp_path / "model")
+    percents = [
+        int(it)
+        for it in re.findall(r"^Converting .*: (\d+)% after \d+ s$", capsys.readouterr().err, re.M)
+    ]
+    assert len(percents) > 3 and percents == sorted(percents) and percents[-1] == 100
+
+
+def test_making_up_for_earlier_errors_pays(tmp_path, checkpoint, whole, monkeypatch):
+    monkeypatch.setattr(gptq, "TRUST", 0)
+    convert(checkpoint, tmp_path / "model")
+    tokens = np.random.default_rng(0).integers(0, 300, (20, 100))
+    assert divergence(checkpoint, whole, tokens) < divergence(
+        checkpoint, tmp_path / "model", tokens
+    )

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinmac.quantize.gptq import DAMPING, Rounder
+from twinmac.quantize.gptq import DAMPING, TRUST, Rounder, round_nearest
+from twinmac.spec.weights import INT4, MATRIX_FORMATS
 
 
 def problem(channels, inputs, seed=0):
@@ -15,7 +16,7 @@ def problem(channels, inputs, seed=0):
 
 
 def steps(result):
-    return (result.sub_scales * result.channel_scales[:, None]).repeat(32, axis=1)
+    return (result.multiples * result.channel_scales[:, None]).repeat(32, axis=1)
 
 
 def restored(result, inputs):
@@ -82,3 +83,32 @@ def test_inputs_that_calibration_never_woke_keep_their_weights(idle):
     ours = restored(Rounder(hessian).round(weights), 64)
     assert not ours[7].any()
     assert np.std((ours - weights)[:, idle]) < 0.12
+
+
+def as_the_device_reads(result, shape):
+    units = result.tiles.reshape(-(-shape[0] // 64), -(-shape[1] // 32), -1)
+    return (result.format.unpack(units)[: shape[0]] * result.channel_scales[:, None])[:, : shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("form", "quickly"), [*((it, False) for it in MATRIX_FORMATS), (INT4, True)]
+)
+def test_each_width_has_about_the_error_of_its_bits(form, quickly):
+    """32 Gaussians span about 4.7 σ, and rounding errs by a step over √12. INT8's sub-scales are
+    so coarse that they may waste a third of a bit."""
+    weights, _ = problem(100, 500)
+    rounder = Rounder(np.eye(500, dtype=np.float32))
+    result = round_nearest(weights, form) if quickly else rounder.round(weights, form)
+    found = as_the_device_reads(result, weights.shape)
+    np.testing.assert_allclose(result.values[:, :500], found, rtol=1e-6)
+    assert np.std(found - weights) < 2 ** (1 / 3) * 4.7 / 2**form.bits / 12**0.5
+
+
+def test_a_correction_is_a_share_of_the_damped_least_squares_fit():
+    wanted, hessian = problem(7, 50)
+    diagonal = hessian.diagonal().astype(np.float64)
+    damped = hessian + np.diag(DAMPING * (diagonal + np.median(diagonal)))
+    expected = TRUST * np.linalg.solve(damped, wanted.T).T
+    np.testing.assert_allclose(
+        Rounder(hessian).solve(wanted), expected, atol=1e-4 * np.ptp(expected)
+    )

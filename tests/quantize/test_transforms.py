@@ -24,8 +24,11 @@ def models(folder, family, **options):
 
 
 def first_layer(rotated):
-    layer = FloatLayer(rotated, 0)
-    layer.run(FloatModel(rotated.graph, rotated).begin(TOKENS))
+    """Balanced."""
+    layer, flow = FloatLayer(rotated, 0), FloatModel(rotated.graph, rotated).begin(TOKENS)
+    for block in layer.blocks:
+        layer.run(block, flow)
+        layer.balance(block, False, {})
     return layer
 
 
@@ -36,13 +39,13 @@ def test_the_rotated_and_balanced_model_gives_the_same_logits(tmp_path, family, 
     before, flow, shared = model.begin(TOKENS), model.begin(TOKENS), {}
     for index in range(len(rotated.graph.layers)):
         layer = FloatLayer(rotated, index)
-        layer.run(before)
-        layer.balance(all(it.pre_norm for it in layer.blocks), shared)
-        balanced = dict(layer.hessians)
-        layer.run(flow)
-        for names, measured in layer.hessians.items():
-            sizes = np.sqrt(np.outer(measured.diagonal(), measured.diagonal()))
-            np.testing.assert_allclose(balanced[names] / sizes, measured / sizes, atol=2e-3)
+        for block in layer.blocks:
+            layer.run(block, before)
+            layer.balance(block, True, shared)
+            balanced = layer.energies
+            layer.run(block, flow)
+            for name, measured in layer.energies.items():
+                np.testing.assert_allclose(balanced[name], measured, rtol=4e-3)
     expected = original.logits(original.forward(TOKENS))
     np.testing.assert_allclose(model.logits(flow.hidden), expected, atol=1e-3 * np.ptp(expected))
 
@@ -66,16 +69,14 @@ def test_huge_channels_are_kept_out_of_the_rotation(tmp_path, family):
 
 @pytest.mark.parametrize(("family", "limit"), [("qwen2", 40), ("gpt2", 6)])
 def test_a_huge_k_bias_is_shared_with_q_or_without_rope_dropped(tmp_path, family, limit):
-    layer = first_layer(models(tmp_path, family, k_bias=500)[1])
-    assert np.abs(layer.tensors["k.bias"]).max() > 490
-    layer.balance(False, {})
-    assert np.abs(layer.tensors["k.bias"]).max() < limit
+    rotated = models(tmp_path, family, k_bias=500)[1]
+    assert np.abs(rotated.read("layers.0.k.bias")).max() > 490
+    assert np.abs(first_layer(rotated).tensors["k.bias"]).max() < limit
 
 
 def test_the_busiest_ffn_channels_come_first(tmp_path):
     layer = first_layer(models(tmp_path, "llama")[1])
-    layer.balance(False, {})
-    assert (np.diff(layer.hessians["ffn", "inner"].diagonal()) <= 0).all()
+    assert (np.diff(layer.energies["inner"]) <= 0).all()
 
 
 def test_layer_norms_with_post_norms_are_refused(tmp_path):

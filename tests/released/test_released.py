@@ -7,6 +7,7 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 import twinmac
+from tests.models.cases import long_rope
 from tests.random_checkpoint import write_checkpoint
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
@@ -54,3 +55,34 @@ def test_a_hardware_file_with_every_key_of_version_0_1_still_means_the_same():
         Clocks(core_mhz=300, axi_mhz=200),
         DdrProfile(gb_per_s=(3.0, 5.5), latency_ns=300, seek_ns=20, outstanding=6),
     )
+
+
+LATER = {
+    "widths": ("llama", {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 4160}),
+    "gemma4": ("gemma4", {"hidden_size": 32, "intermediate_size": 32}),
+    "lfm3": ("lfm3", {"hidden_size": 32, "intermediate_size": 32}),
+    "phi3": ("phi3", {"intermediate_size": 32, **long_rope(20)}),
+}
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_so_does_one_with_every_width_or_the_later_blocks(tmp_path, name):
+    path, (family, options) = HERE / f"model-v2-{name}.twinmac", LATER[name]
+    expected = np.load(HERE / "model-v2-later-logits.npz")[name]
+    np.testing.assert_array_equal(
+        twinmac.load(path).logits(range(10, 50))[[0, 39], -300:], expected
+    )
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, **options))
+    assert ConvertedModel.open(path).was_made_from(checkpoint)
+
+
+def test_every_width_gives_those_bits_on_both_engines_of_the_rtl():
+    with twinmac.load(HERE / "model-v2-widths.twinmac", "rtl", "tiny") as model:
+        graph, expected = model.source.converted.graph, np.load(HERE / "model-v2-later-logits.npz")
+        assert {it.format.bits for it in graph.matrices.values()} == {3, 4, 6, 8}
+        assert len({it.format for it in graph.slabs}) == 2
+        for engine in ("gemm", "gemv"):
+            found = model.logits(range(10, 13), engine)
+            np.testing.assert_array_equal(found[0, -300:], expected["widths"][0])
+            with model.emulated() as emulated:
+                np.testing.assert_array_equal(found, emulated.logits(range(10, 13)))

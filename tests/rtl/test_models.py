@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.harness import run_rows
+from tests.converting import convert
 from tests.random_checkpoint import FAMILIES, write_checkpoint
 from twinmac.compiler.batches import Batch
 from twinmac.compiler.model import CompiledModel
@@ -15,7 +16,6 @@ from twinmac.devices.simulator import Conditions, Simulator
 from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.rows import text_rows, tree_rows
-from twinmac.quantize.convert import convert
 from twinmac.runtime.runner import DeviceRunner
 from twinmac.spec.config import PRESETS
 

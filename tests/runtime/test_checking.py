@@ -1,5 +1,7 @@
 """A conversion ends by checking itself, and says where a broken model goes wrong."""
 
+from dataclasses import replace
+
 import pytest
 from scipy.special import rel_entr, softmax
 
@@ -70,10 +72,12 @@ def test_a_model_that_the_device_cannot_compute_is_refused_with_the_place(tmp_pa
     ],
 )
 def test_a_matrix_that_is_spoilt_is_found(tmp_path, monkeypatch, family, layer, matrix, place):
-    def spoilt(device, own):
+    def spoilt(device, own, rounded):
         if own.index == layer:
-            own.tensors[f"{matrix}.weight"] = -4 * own.tensors[f"{matrix}.weight"][::-1]
-        return sections.layer_sections(device, own)
+            rounded[matrix] = [
+                replace(it, channel_scales=-4 * it.channel_scales) for it in rounded[matrix]
+            ]
+        return sections.layer_sections(device, own, rounded)
 
     monkeypatch.setattr(converting, "layer_sections", spoilt)
     with pytest.raises(TwinmacError, match=place):

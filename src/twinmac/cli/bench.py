@@ -45,6 +45,7 @@ def bench(
     plot: Annotated[
         Path | None, Option(metavar="DIR", help="Write roofline.svg and timeline.svg there.")
     ] = None,
+    bits: options.Bits = None,
     backend: options.DeviceBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -61,7 +62,7 @@ def bench(
     from twinmac.perf.timeline import TRACE_SIGNATURE, write_trace
     from twinmac.runtime.context import check_lengths, choose_context, pool_for
     from twinmac.runtime.model import Model
-    from twinmac.runtime.source import ModelSource
+    from twinmac.runtime.source import ModelSource, recipe_for
 
     # A run on the RTL takes minutes, so whatever can be refused is refused before it.
     if backend == "board" and (trace or plot):
@@ -75,7 +76,7 @@ def bench(
         plots = plot and outputs.enter_context(writing_folder(plot, _PLOTS))
         trace = trace and outputs.enter_context(writing_file(trace, TRACE_SIGNATURE))
 
-        source = ModelSource(model)
+        source = ModelSource(model, recipe=recipe_for(bits))
         context = choose_context(source.graph, context)
         check_lengths(prompt_tokens, new_tokens, context, guesses)
         pool = pool_for(streams, prompt_tokens + new_tokens + guesses, context)

@@ -9,6 +9,7 @@ from twinmac.cli import options
 from twinmac.cli.inputs import read_file
 from twinmac.cli.output import megabytes, print_json, print_table
 from twinmac.host.progress import say
+from twinmac.quantize import BITS, Recipe
 
 
 def convert(
@@ -16,6 +17,10 @@ def convert(
         str, Argument(help="A Hugging Face id, or a checkpoint's or a LoRA's folder.")
     ],
     output: options.Output,
+    bits: options.Bits = None,
+    effort: Annotated[
+        bool, Option("--effort", help="Take about five times as long, and lose less.")
+    ] = False,
     calibration: Annotated[
         Path | None,
         Option(metavar="TEXT_FILE", help="Calibrate on this text, not on text the model writes."),
@@ -35,7 +40,7 @@ def convert(
 
     from twinmac.runtime.source import convert
 
-    convert(model, output, text, force, keep_broken)
+    convert(model, output, Recipe(BITS if bits is None else bits, effort, text), force, keep_broken)
     say(f"Wrote {output}, {megabytes(output.stat().st_size)}.")
 
 
@@ -46,6 +51,7 @@ def evaluate(
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="The float checkpoint of a converted file.")
     ] = None,
+    bits: options.Bits = None,
     backend: options.DeviceBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -59,9 +65,11 @@ def evaluate(
 
     from twinmac.measure.evaluate import evaluate
     from twinmac.runtime.model import Model
-    from twinmac.runtime.source import ModelSource
+    from twinmac.runtime.source import ModelSource, recipe_for
 
-    with Model(ModelSource(model, reference), backend, hardware, context) as loaded:
+    with Model(
+        ModelSource(model, reference, recipe_for(bits)), backend, hardware, context
+    ) as loaded:
         figures = evaluate(loaded, text, max_tokens)
     if as_json:
         return print_json(figures)

@@ -16,6 +16,7 @@ def estimate(
     new_tokens: Annotated[int, Option(help="Tokens to decode.")] = defaults.NEW_TOKENS,
     guesses: options.Guesses = 0,
     streams: options.Streams = 1,
+    bits: options.Bits = None,
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
     as_json: options.AsJson = False,
@@ -32,6 +33,7 @@ def estimate(
         context=context,
         guesses=guesses,
         streams=streams,
+        bits=bits,
     )
     if as_json:
         return print_json(figures)

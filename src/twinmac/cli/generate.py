@@ -52,6 +52,7 @@ def run(
     quiet: options.Quiet = False,
     speculation: options.Speculation = True,
     draft: options.Draft = None,
+    bits: options.Bits = None,
     backend: options.AnyBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -66,7 +67,7 @@ def run(
 
     from twinmac.runtime.model import Model
 
-    with Model(model, backend, hardware, context, draft=draft) as loaded:
+    with Model(model, backend, hardware, context, draft=draft, bits=bits) as loaded:
         answer = loaded.generate(text, system=system, raw=raw, template_vars=variables, **settings)
         if as_json:
             print_json(_figures(answer.finish(), loaded.hardware.clocks.core_mhz))
@@ -92,6 +93,7 @@ def chat(
     quiet: options.Quiet = False,
     speculation: options.Speculation = True,
     draft: options.Draft = None,
+    bits: options.Bits = None,
     backend: options.AnyBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -106,7 +108,7 @@ def chat(
     from twinmac.runtime.chat import Conversation
     from twinmac.runtime.model import Model
 
-    with Model(model, backend, hardware, context, draft=draft) as loaded:
+    with Model(model, backend, hardware, context, draft=draft, bits=bits) as loaded:
         conversation = Conversation(loaded, system, max_tokens, variables)
         loaded.generate([0], **settings).close()  # Any mistake in the options shows now.
         for message in filter(str.strip, terminal.messages()):

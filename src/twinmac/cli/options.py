@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from twinmac.quantize import BITS, LEAST_BITS, MOST_BITS
 from twinmac.runtime import defaults
 
 ModelName = Annotated[
@@ -74,4 +75,11 @@ TemplateVars = Annotated[
 Streams = Annotated[int, Option(help="Conversations, each with its own prompt, that share passes.")]
 Draft = Annotated[
     str | None, Option(metavar="MODEL", help="A smaller model of the same tokenizer, to guess.")
+]
+Bits = Annotated[
+    float | None,
+    Option(
+        help=f"The mean bits a weight, scales included: {LEAST_BITS} to {MOST_BITS}.",
+        show_default=str(BITS),
+    ),
 ]

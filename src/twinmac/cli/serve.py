@@ -28,6 +28,7 @@ def serve(
         ),
     ] = None,
     draft: options.Draft = None,
+    bits: options.Bits = None,
     backend: options.AnyBackend = "emulator",
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -42,6 +43,8 @@ def serve(
     streams = defaults.STREAMS if streams is None else streams
     with (
         bind(host, port, api_key) as listener,
-        Model(model, backend, hardware, context, streams=streams, pool=pool, draft=draft) as loaded,
+        Model(
+            model, backend, hardware, context, streams=streams, pool=pool, draft=draft, bits=bits
+        ) as loaded,
     ):
         serve(loaded, listener, {model, Path(model).name, Path(model).stem}, api_key)

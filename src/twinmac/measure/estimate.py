@@ -32,9 +32,10 @@ def estimate(
     context: int | None = None,
     guesses: int = 0,
     streams: int = 1,
+    bits: float | None = None,
 ) -> dict[str, Any]:
     """The figures of `twinmac estimate --json`. It needs a model's config.json and no weights."""
-    hardware, shape = load_hardware(hardware), read_shape(model)
+    hardware, shape = load_hardware(hardware), read_shape(model, bits)
     context = choose_context(shape.graph, context)
     check_lengths(prompt_tokens, new_tokens, context, guesses)
     pool = pool_for(streams, prompt_tokens + new_tokens + guesses, context)
@@ -67,6 +68,7 @@ def _memory(compiled: CompiledModel) -> dict[str, Any]:
         "board_bytes": board,
     }
     return {
+        "bits": compiled.graph.mean_bits,
         "context": compiled.context,
         "pool": compiled.ddr.slots,
         "memory": memory,

@@ -20,13 +20,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from twinmac.models.blocks.block import RESIDUAL, Block
+import numpy as np
+
+from twinmac.models.blocks.block import RESIDUAL, Block, Floats, Linear
 from twinmac.models.graph import Graph
 from twinmac.spec.layout import BLOCK, GROUP, ceil_div, round_up
 from twinmac.spec.weights import INT4, WeightFormat
 
 PEAK_UNITS = 720
 """A channel's largest weight in units of its scale, in INT4. Rounding may enlarge it to 8 × 127."""
+SLAB_OUTPUTS = 64 * BLOCK
 
 
 class Matrix(NamedTuple):
@@ -54,6 +57,29 @@ class Matrix(NamedTuple):
         return {f"{name}.{kind}": self.blocks * BLOCK for kind in kinds}
 
 
+def join_matrix(
+    matrix: Matrix, linears: dict[str, Linear], tensors: dict[str, Floats], kind: str
+) -> Floats:
+    """Its linears' `weight` or `bias` as the device has them. One that is missing is zeros."""
+    parts = []
+    for name in matrix.linears:
+        outputs, inputs, *_ = linears[name]
+        values = tensors.get(f"{name}.{kind}", np.zeros(outputs.length, np.float32))
+        parts.append(outputs.arrange(inputs.arrange(values.T).T if values.ndim > 1 else values))
+    return np.concatenate(parts)
+
+
+def split_matrix(matrix: Matrix, linears: dict[str, Linear], values: Floats) -> dict[str, Floats]:
+    """The other way, by the linears' names."""
+    parts, first = {}, 0
+    for name in matrix.linears:
+        outputs, inputs, *_ = linears[name]
+        own = outputs.restore(values[first:])
+        parts[name] = inputs.restore(own.T).T if values.ndim > 1 else own
+        first += outputs.device_length
+    return parts
+
+
 class DeviceLayer(NamedTuple):
     matrices: dict[str, Matrix]
     """In the order of their use."""
@@ -66,7 +92,7 @@ class DeviceGraph:
     graph: Graph
     pre_norm_gains: bool = False
     formats: Mapping[str, WeightFormat] = field(default_factory=dict)
-    """Of the matrices that are not `INT4`, by names such as `layers.3.kv` and `head`."""
+    """Of the matrices that are not `INT4`, by names such as `layers.3.kv`, `head` and `head.0`."""
 
     @cached_property
     def layers(self) -> list[DeviceLayer]:
@@ -86,6 +112,27 @@ class DeviceGraph:
         return Matrix(graph.vocab_size, graph.hidden_size, has_bias, self.formats.get("head", INT4))
 
     @cached_property
+    def slabs(self) -> list[Matrix]:
+        """The head's outputs in runs, each of which may have a format of its own."""
+        head = self.head
+        return [
+            head._replace(
+                outputs=min(SLAB_OUTPUTS, head.outputs - first),
+                format=self.formats.get(f"head.{index}", head.format),
+            )
+            for index, first in enumerate(range(0, head.outputs, SLAB_OUTPUTS))
+        ]
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        """All that can have a format, by its name there."""
+        layers = enumerate(self.layers)
+        named = {
+            f"layers.{at}.{name}": it for at, own in layers for name, it in own.matrices.items()
+        }
+        return named | {f"head.{index}": it for index, it in enumerate(self.slabs)}
+
+    @cached_property
     def sections(self) -> dict[str, int]:
         """Everything that goes to DDR in order, each with its size in bytes, a multiple of 64.
 
@@ -102,12 +149,12 @@ class DeviceGraph:
         if self.pre_norm_gains:
             sizes["final_norm.gain"] = row_bytes
         sizes |= {name: 2 * length for name, length in self.head.vectors("head").items()}
-        return sizes | {"head.tiles": self.head.size_bytes}
+        return sizes | {"head.tiles": sum(it.size_bytes for it in self.slabs)}
 
     @property
     def mean_bits(self) -> float:
         """Of a weight in DDR, with its share of a sub-scale."""
-        matrices = [self.head, *(it for layer in self.layers for it in layer.matrices.values())]
+        matrices = self.matrices.values()
         weights = sum(it.blocks * it.groups for it in matrices) * BLOCK * GROUP
         return 8 * sum(it.size_bytes for it in matrices) / weights
 

@@ -40,6 +40,8 @@ class Graph:
     learned_positions: bool = False
     head_bias: bool = False
     logit_cap: float | None = None
+    bare_gains: bool = False
+    """Whether a block without a norm before it has that norm's gain. Only the quantiser's do."""
 
     def linears(self, block: Block) -> dict[str, Linear]:
         return block.linears(Axis(self.hidden_size))
@@ -84,7 +86,7 @@ class Graph:
         return shapes | self._pre_norm("final_norm") | _linear("head", head, self.head_bias)
 
     def _shapes(self, block: Block) -> Shapes:
-        shapes = self._pre_norm(f"{block.kind}_norm") if block.pre_norm else {}
+        shapes = self._pre_norm(f"{block.kind}_norm") if block.pre_norm or self.bare_gains else {}
         for name, it in self.linears(block).items():
             shapes |= _linear(name, (it.outputs.length, it.inputs.length), name in block.biases)
         if block.post_norm:

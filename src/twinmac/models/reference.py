@@ -122,11 +122,24 @@ class FloatModel:
 
     def block(self, index: int, block: Block, flow: Flow, observe: Observer | None = None) -> None:
         """One of layer `index`, in place."""
-        scope, x = _Scope(self, index, block, flow, observe), flow.hidden
-        update = block.forward(scope, scope.norm(f"{block.kind}_norm", x) if block.pre_norm else x)
-        x += scope.norm(f"{block.kind}_post_norm", update) if block.post_norm else update
+        self.add(index, block, flow.hidden, self.update(index, block, flow, observe))
+
+    def block_input(self, index: int, block: Block, hidden: Floats) -> Floats:
+        name = f"layers.{index}.{block.kind}_norm"
+        if block.pre_norm:
+            return self.norm(name, hidden)
+        return hidden * self.weights.read(f"{name}.gain") if self.graph.bare_gains else hidden
+
+    def update(self, index: int, block: Block, flow: Flow, observe: Observer | None) -> Floats:
+        """What a block's last matrix gives."""
+        scope = _Scope(self, index, block, flow, observe)
+        return block.forward(scope, self.block_input(index, block, flow.hidden))
+
+    def add(self, index: int, block: Block, hidden: Floats, update: Floats) -> None:
+        prefix = f"layers.{index}.{block.kind}"
+        hidden += self.norm(f"{prefix}_post_norm", update) if block.post_norm else update
         if block.rescale:
-            x *= scope.read(f"{block.kind}_rescale.gain")
+            hidden *= self.weights.read(f"{prefix}_rescale.gain")
 
     def layer_embeddings(self, tokens: NDArray[np.intp], layers: range) -> Floats:
         """`[len(tokens), len(layers), lookup_size]`"""

@@ -5,7 +5,6 @@ from typing import Any
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.perf.usage import Usage
 from twinmac.spec.config import Hardware
-from twinmac.spec.layout import BLOCK, GROUP
 
 
 def phase_figures(
@@ -24,11 +23,11 @@ def phase_figures(
                 count = linear.outputs.length * linear.inputs.length
                 form = layer.matrices[linear.joined_as or name].format
                 layer_weights += count
-                weight_bytes += count * form.unit_bytes / (BLOCK * GROUP)
+                weight_bytes += count * form.mean_bits / 8
         if all(block.state_layer is None for block in blocks):
             prompt_weights = layer_weights
     head_weights = graph.vocab_size * graph.hidden_size
-    weight_bytes += head_weights * device.head.format.unit_bytes / (BLOCK * GROUP)
+    weight_bytes += sum(it.outputs * it.inputs * it.format.mean_bits / 8 for it in device.slabs)
     lengths = range(prefill.tokens // streams + 1, (prefill.tokens + decode.tokens) // streams + 1)
     state_bytes = sum(
         block.least_state_bytes(length) for length in lengths for block in graph.blocks

@@ -1,7 +1,14 @@
-"""From a checkpoint to a converted file, a layer at a time."""
+"""From a checkpoint to a converted file, a layer at a time, twice.
 
+The first time gives a quick draft, which writes the calibration text.
+"""
+
+import gc
 import hashlib
+import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,134 +18,220 @@ from numpy.typing import NDArray
 
 from twinmac.host.outputs import replacing
 from twinmac.host.progress import progress
+from twinmac.host.workers import workers
 from twinmac.models.checkpoint import Checkpoint
 from twinmac.models.converted import ConvertedModel, Origin, tensor_bytes, write_converted
 from twinmac.models.converted.input_rows import column_scales, pack_rows
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.reference import FloatModel
 from twinmac.models.text import Text
-from twinmac.quantize import RECIPE_VERSION
-from twinmac.quantize.calibration import calibration_shape, calibration_tokens
+from twinmac.quantize import BITS, RECIPE_VERSION, Recipe
+from twinmac.quantize.allocation import allocate, head_effects, typical_allocation
+from twinmac.quantize.calibration import (
+    Writer,
+    calibrate,
+    calibration_shape,
+    given_sequences,
+    opening_tokens,
+)
+from twinmac.quantize.effects import Effects
+from twinmac.quantize.fitting import BlockFitter, round_matrices
+from twinmac.quantize.gptq import round_nearest
+from twinmac.quantize.head import head_sections
 from twinmac.quantize.journal import Journal, open_journal
 from twinmac.quantize.layer import FloatLayer
 from twinmac.quantize.rotate import Rotated, find_outliers
-from twinmac.quantize.sections import head_sections, input_rows, layer_sections, table_rows
+from twinmac.quantize.sections import input_rows, layer_sections, table_rows
 from twinmac.spec.layout import BLOCK, ceil_div, round_up
+from twinmac.spec.weights import WEIGHT_FORMATS
 
 _SURVEY_SEQUENCES = 3
+_EFFECT_SEQUENCES = 2
 _INPUT_ROWS = 2048
-# Shares of the time, for the progress bar.
-_TEXT_SHARE, _LAYERS_SHARE, _HEAD_SHARE, _EXTRAS_SHARE = 0.42, 0.38, 0.03, 0.17
+_WORK_A_SAVE = 30
+"""The streams are saved once so many times as long has passed as it took to save them."""
+_SHARES = {"draft": 0.07, "text": 0.2, "effects": 0.02, "layers": 0.62, "head": 0.05, "check": 0.04}
+"""Of the time, for the progress bar."""
 
-Extras = Callable[[ConvertedModel, FloatModel, Callable[[float], None]], dict[str, bytes]]
-"""More tensors, from the converted model and the float one in its basis. It tells its progress."""
+OpenWriter = Callable[[ConvertedModel, FloatModel], AbstractContextManager[Writer]]
+Checker = Callable[[ConvertedModel, FloatModel], dict[str, bytes]]
+"""Both get a converted model, and the float one in its basis. This gives more tensors."""
 
 
 def convert(
     checkpoint: Checkpoint,
     output: Path,
-    calibration: str | None = None,
-    extras: Extras | None = None,
+    recipe: Recipe,
+    open_writer: OpenWriter,
+    check: Checker | None = None,
 ) -> None:
     """Quantise `checkpoint` into the file `output`, which appears only when it is whole.
 
-    `calibration` is a text like those that the model will see; by default the model writes one.
-    A conversion that was cut short carries on from its last finished layer.
+    A conversion that was cut short carries on from where it last saved its work.
     """
-    settings = {"recipe": RECIPE_VERSION, "calibration": calibration and _digest(calibration)}
+    calibration = recipe.calibration and _digest(recipe.calibration)
+    settings = {"recipe": RECIPE_VERSION, "calibration": calibration}
+    settings |= {"bits": float(recipe.bits), "effort": recipe.effort}
     origin = Origin(checkpoint.name, checkpoint.fingerprint, settings, checkpoint.weights_digest)
     key = _digest(f"{checkpoint.fingerprint}{settings}")[:16]
     with (
-        open_journal(output, key, _disk_bytes(checkpoint)) as work,
-        progress(f"Converting {checkpoint.name}", 1) as advance,
+        open_journal(output, key, _disk_bytes(checkpoint, recipe)) as work,
+        progress(f"Converting {checkpoint.name}", 1, in_lines=True) as advance,
+        workers(),
     ):
-        plan = _plan(work, checkpoint, calibration, lambda share: advance(share * _TEXT_SHARE))
-        rotated = Rotated(checkpoint.graph, checkpoint.weights, plan["outliers"])
-        device = DeviceGraph(checkpoint.graph, rotated.needs_gains)
-        _quantize(work, device, rotated, plan["tokens"], advance)
-        draft, whole = work.folder / "draft", work.folder / "whole"
-        _write(draft, work, device, rotated, origin, checkpoint.text.to_json().encode())
-        if extras:
-            finishing = ConvertedModel(draft), FloatModel(rotated.graph, rotated)
-            more = extras(*finishing, lambda share: advance(share * _EXTRAS_SHARE))
-            with replacing(whole) as scratch:
-                finishing[0].save_with(scratch, more)
-        (whole if extras else draft).replace(output)
+        conversion = _Conversion(checkpoint, recipe, origin, work, advance)
+        finished = conversion.quantize(conversion.plan(open_writer))
+        if check:
+            model = ConvertedModel(finished)
+            more = check(model, conversion.model)
+            with replacing(finished := work.folder / "whole") as scratch:
+                model.save_with(scratch, more)
+        advance(_SHARES["check"])
+        finished.replace(output)
 
 
-def _plan(
-    work: Journal,
-    checkpoint: Checkpoint,
-    calibration: str | None,
-    advance: Callable[[float], None],
-) -> dict[str, NDArray[Any]]:
-    """The calibration tokens, and the outlier channels that they reveal."""
-    if work.has("plan"):
-        advance(1)
-    else:
-        model = FloatModel(checkpoint.graph, checkpoint.weights)
-        tokens = calibration_tokens(model, Text(checkpoint.text), calibration, advance)
-        work.save("plan", tokens=tokens, outliers=find_outliers(model, tokens[:_SURVEY_SEQUENCES]))
-    return work.load("plan")
+class _Conversion:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        origin: Origin,
+        work: Journal,
+        advance: Callable[[float], None],
+    ) -> None:
+        self._checkpoint, self._recipe, self._origin, self._work = checkpoint, recipe, origin, work
+        self._advance, self._text, graph = advance, Text(checkpoint.text), checkpoint.graph
+        given_sequences(graph, self._text, recipe)  # Any fault in the user's text shows now.
+        self._survey = opening_tokens(graph, self._text, _SURVEY_SEQUENCES)
+        if not work.has("outliers"):
+            work.save(
+                "outliers", axes=find_outliers(FloatModel(graph, checkpoint.weights), self._survey)
+            )
+        self._rotated = Rotated(graph, checkpoint.weights, work.load("outliers")["axes"])
+        self._plain = DeviceGraph(graph, self._rotated.needs_gains)
+        self._layers = range(len(graph.layers))
+        self.model = FloatModel(self._rotated.graph, self._rotated)
 
+    def plan(self, open_writer: OpenWriter) -> dict[str, NDArray[Any]]:
+        """The calibration's `tokens`, `importance` and `choices`, and each matrix's format."""
+        if self._work.has("plan"):
+            self._advance(_SHARES["draft"] + _SHARES["text"] + _SHARES["effects"])
+            return self._work.load("plan")
+        draft = self._write("draft", self._plain, self._draft_sections(), {})
+        with open_writer(ConvertedModel(draft), self.model) as write:
+            given = self._plain.graph, self._text, self._recipe, write
+            tokens, importance, choices = calibrate(
+                *given, lambda it: self._advance(it * _SHARES["text"])
+            )
+        draft.unlink()
+        gc.collect()  # The emulator holds all of it.
+        device = allocate(self._plain, self._recipe.bits, self._effects(tokens))
+        codes = [it.format.code for it in device.matrices.values()]
+        stored = np.frombuffer(choices.to_bytes(), np.uint8)
+        self._work.save("plan", tokens=tokens, importance=importance, choices=stored, codes=codes)
+        return self._work.load("plan")
 
-def _quantize(
-    work: Journal,
-    device: DeviceGraph,
-    rotated: Rotated,
-    tokens: NDArray[Any],
-    advance: Callable[[float], None],
-) -> None:
-    """Save the sections of each layer, and then those of the head."""
-    model, layers = FloatModel(rotated.graph, rotated), len(rotated.graph.layers)
-    flow, factors, done = model.begin(tokens), dict[str, Any](), 0
-    if work.has("stream"):
-        stream = work.load("stream")
-        flow.hidden, done = stream["hidden"], int(stream["layers_done"])
-        flow.states = {name: stream[name] for name in flow.states}
-        factors = {name: it for name, it in stream.items() if name.isdigit()}
-    advance(_LAYERS_SHARE * done / layers)
-    for index in range(done, layers):
-        layer = FloatLayer(rotated, index)
-        layer.run(flow)
-        layer.balance(device.pre_norm_gains, factors)
-        work.save(f"layer-{index}", sections=layer_sections(device.layers[index], layer))
-        work.save("stream", hidden=flow.hidden, layers_done=index + 1, **flow.states, **factors)
-        advance(_LAYERS_SHARE / layers)
-    if not work.has("head"):
-        work.save("head", **head_sections(device, model, flow.hidden, tokens))
-    advance(_HEAD_SHARE)
-
-
-def _write(
-    path: Path, work: Journal, device: DeviceGraph, rotated: Rotated, origin: Origin, text: bytes
-) -> None:
-    graph, model = rotated.graph, FloatModel(rotated.graph, rotated)
-    names = [*(f"layer-{index}" for index in range(len(graph.layers))), "head"]
-    image: Iterable[Any] = (work.load(name)["sections"] for name in names)
-    if graph.learned_positions:
-        image = chain(table_rows(model, "positions", round_up(graph.hidden_size, BLOCK)), image)
-    table, inputs = table_rows(model, "embed", graph.hidden_size), ()
-    if graph.lookup_size:
-        count = ceil_div(graph.vocab_size, _INPUT_ROWS)
-        tokens = np.arange(graph.vocab_size)
-        table = [columns := column_scales(input_rows(device, model, tokens[::count]))]
-        inputs = (
-            pack_rows(input_rows(device, model, it), columns, int(it[0]), origin.row_seed)
-            for it in np.array_split(tokens, count)
+    def quantize(self, plan: dict[str, NDArray[Any]]) -> Path:
+        """Save the sections of each layer and of the head, and join them into a file."""
+        work, importance = self._work, plan["importance"]
+        formats = zip(
+            self._plain.matrices, map(WEIGHT_FORMATS.__getitem__, plan["codes"]), strict=True
         )
-    others = {"text": text, "offset": work.load("head")["offset"].tobytes()}
-    with replacing(path) as scratch:
-        write_converted(scratch, device, origin, chain(image, table), others, inputs)
+        device = replace(self._plain, formats={name: it for name, it in formats if it.code})
+        flows, shared, done = [self.model.begin(plan["tokens"]) for _ in range(2)], {}, 0
+        streams = {
+            f"{at}.{name}": it
+            for at, flow in enumerate(flows)
+            for name, it in ({"hidden": flow.hidden} | flow.states).items()
+        }
+        if work.has("streams"):
+            saved = work.load("streams")
+            done, shared = int(saved.pop("done")), {it: saved[it] for it in saved if it.isdigit()}
+            for name, values in streams.items():
+                values[:] = saved.pop(name)
+        self._advance(_SHARES["layers"] * done / len(self._layers))
+
+        due_s = 0.0
+        for index in self._layers[done:]:
+            layer, rounded = FloatLayer(self._rotated, index), {}
+            for block in layer.blocks:
+                rounded |= BlockFitter(device, layer, block, importance).run(
+                    flows[0], flows[1], shared
+                )
+            work.save(
+                f"layer-{index}", sections=layer_sections(device.layers[index], layer, rounded)
+            )
+            if (started_s := time.monotonic()) > due_s or index == self._layers[-1]:
+                work.save("streams", done=index + 1, **streams, **shared)
+                due_s = time.monotonic() + _WORK_A_SAVE * (time.monotonic() - started_s)
+            self._advance(_SHARES["layers"] / len(self._layers))
+        if not work.has("head"):
+            work.save("head", **head_sections(device, self.model, flows[0], (flows[1], importance)))
+        self._advance(_SHARES["head"])
+
+        names = [*(f"layer-{index}" for index in self._layers), "head"]
+        others = {
+            "offset": work.load("head")["offset"].tobytes(),
+            "choices": plan["choices"].tobytes(),
+        }
+        return self._write("rounded", device, (work.load(it)["sections"] for it in names), others)
+
+    def _draft_sections(self) -> Iterable[NDArray[Any]]:
+        device, flow, shared = self._plain, self.model.begin(self._survey), {}
+        for index in self._layers:
+            layer, names = FloatLayer(self._rotated, index), list(device.layers[index].matrices)
+            for block in layer.blocks:
+                layer.run(block, flow)
+                layer.balance(block, device.pre_norm_gains, shared)
+            rounded = round_matrices(
+                device, layer, names, lambda it, _, own: round_nearest(it, own.format)
+            )
+            yield layer_sections(device.layers[index], layer, rounded)
+            self._advance(_SHARES["draft"] / len(self._layers))
+        yield head_sections(device, self.model, flow)["sections"]
+
+    def _effects(self, tokens: NDArray[np.intp]) -> dict[str, float]:
+        """At 4.25 bits only the head's slabs trade bits: wide layers would slow the array."""
+        shares = head_effects(self._plain, tokens)
+        if self._recipe.bits == BITS and not self._recipe.effort:
+            self._advance(_SHARES["effects"])
+            return shares
+        sample = tokens[: _EFFECT_SEQUENCES * (1 + self._recipe.effort), : self._survey.shape[1]]
+        effects = Effects(self.model.begin(sample))
+        for index in self._layers:
+            layer = FloatLayer(self._rotated, index)
+            for block in layer.blocks:
+                effects.run(layer, block)
+            self._advance(_SHARES["effects"] / len(self._layers))
+        found, head = effects.finish(self.model)
+        return found | {name: head * share for name, share in shares.items()}
+
+    def _write(
+        self, name: str, device: DeviceGraph, image: Iterable[Any], others: dict[str, bytes]
+    ) -> Path:
+        graph, model, origin = device.graph, self.model, self._origin
+        if graph.learned_positions:
+            image = chain(table_rows(model, "positions", round_up(graph.hidden_size, BLOCK)), image)
+        table, inputs = table_rows(model, "embed", graph.hidden_size), ()
+        if graph.lookup_size:
+            tokens, count = np.arange(graph.vocab_size), ceil_div(graph.vocab_size, _INPUT_ROWS)
+            table = [columns := column_scales(input_rows(device, model, tokens[::count]))]
+            inputs = (
+                pack_rows(input_rows(device, model, it), columns, int(it[0]), origin.row_seed)
+                for it in np.array_split(tokens, count)
+            )
+        others = {"text": self._checkpoint.text.to_json().encode()} | others
+        with replacing(self._work.folder / name) as scratch:
+            write_converted(scratch, device, origin, chain(image, table), others, inputs)
+        return self._work.folder / name
 
 
-def _disk_bytes(checkpoint: Checkpoint) -> int:
-    """The sections, and two copies each of the file and of the float32 stream."""
-    device = DeviceGraph(checkpoint.graph, pre_norm_gains=True)
-    count, length = calibration_shape(checkpoint.graph)
-    file_bytes = tensor_bytes(device) + len(checkpoint.text.to_json())
-    stream_bytes = 4 * count * length * checkpoint.graph.hidden_size
-    return 2 * file_bytes + sum(device.sections.values()) + 2 * stream_bytes
+def _disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:
+    """The sections, and two copies each of the file and of the two float32 streams."""
+    device = typical_allocation(DeviceGraph(checkpoint.graph, True), max(recipe.bits, BITS))
+    tokens = int(np.prod(calibration_shape(checkpoint.graph, recipe.effort)))
+    file_bytes = tensor_bytes(device) + len(checkpoint.text.to_json()) + 64 * tokens
+    return 2 * file_bytes + sum(device.sections.values()) + 16 * tokens * device.graph.hidden_size
 
 
 def _digest(text: str) -> str:

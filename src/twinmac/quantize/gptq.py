@@ -11,16 +11,21 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cholesky
+from scipy.linalg import cho_solve, cholesky
 
 from twinmac.host.native import Kernel
+from twinmac.models.blocks.block import Floats
 from twinmac.models.device_graph import PEAK_UNITS
 from twinmac.quantize import CANDIDATES, KERNEL_CHANNELS
-from twinmac.spec.layout import GROUP, round_up
+from twinmac.spec.layout import GROUP
 from twinmac.spec.numbers import from_bf16, to_bf16
+from twinmac.spec.weights import INT4, Bytes, WeightFormat
 
-DAMPING = 0.1
+DAMPING = 0.07
 """How far the Hessian is drawn toward its diagonal: it is an estimate, from other text."""
+
+TRUST = 0.6
+"""The share of a fitted correction that is made. The rest is mostly that text's own."""
 
 _PEAK_LEVELS = np.concatenate([np.linspace(-9.8, -6.6, 20), np.linspace(6.2, 8.4, CANDIDATES - 20)])
 """The candidates: where a group's largest weight lands on INT4's scale of −8…7, before clipping."""
@@ -29,46 +34,88 @@ _round_group = Kernel("quantize/kernels.py", "round_group", vectorise=True)
 
 @dataclass(frozen=True)
 class Quantized:
+    format: WeightFormat
     weights: NDArray[np.int8]
     """`[channels, inputs]`, padded to whole groups."""
-    sub_scales: NDArray[np.int8]
-    channel_scales: NDArray[np.float32]
+    multiples: NDArray[np.int8]
+    """Of the least sub-scale with which the format's levels are even: its `steps`."""
+    channel_scales: Floats
     """Each exactly a BF16."""
+
+    @property
+    def values(self) -> Floats:
+        steps = self.multiples * (self.format.steps[0] * self.channel_scales[:, None])
+        groups = self.weights.reshape(*steps.shape, GROUP)
+        return np.multiply(groups, steps[..., None], dtype=np.float32).reshape(len(steps), -1)
+
+    @property
+    def tiles(self) -> Bytes:
+        return self.format.pack(
+            self.weights, self.multiples * np.int8(self.format.steps[1])
+        ).ravel()
+
+
+def round_nearest(matrix: Floats, form: WeightFormat) -> Quantized:
+    """Quickly, without a Hessian: each group's largest weight goes to the lowest level."""
+    scales, units = _in_units(matrix, form)
+    groups, low, limit = units.reshape(len(units), -1, GROUP), form.levels[0], 127 // form.steps[1]
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], -1)
+    multiples = np.rint(peaks / low).clip(-limit, limit)
+    groups /= np.where(multiples, multiples, np.float32(np.inf))
+    weights = np.rint(units).clip(low, form.levels[-1]).astype(np.int8)
+    return Quantized(form, weights, multiples[..., 0].astype(np.int8), scales)
 
 
 class Rounder:
     """Rounds any matrix, or part of one, that reads the inputs which `hessian` describes."""
 
-    def __init__(self, hessian: NDArray[np.float32]) -> None:
-        diagonal = hessian.diagonal()
-        self._padding = (0, round_up(len(hessian), GROUP) - len(hessian))
+    def __init__(self, hessian: Floats) -> None:
+        diagonal, self._size = hessian.diagonal(), len(hessian)
         # The floor covers inputs that calibration never woke, and keeps the factors finite.
         floor = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1
-        damped = np.pad(hessian[::-1, ::-1], self._padding[::-1])
+        damped = np.pad(hessian[::-1, ::-1], (-self._size % GROUP, 0))
         damped[np.diag_indices_from(damped)] += DAMPING * (damped.diagonal() + floor)
-        factor = cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
-        roots = factor.diagonal().copy()
-        factor /= roots
-        self._costs = np.square(roots[::-1] / roots.max())
-        self._feedback = np.ascontiguousarray(factor.T[::-1, ::-1])
-        """`Mᵀ`: row `k` says how the errors before weight `k` move it."""
-
-    def round(self, matrix: NDArray[np.float32], bits: int = 4) -> Quantized:
-        finer = 2.0 ** (bits - 4)
-        steps = (1 / (_PEAK_LEVELS * finer)).astype(np.float32)
-        scratch = np.ones((4 + GROUP, KERNEL_CHANNELS * CANDIDATES), np.float32)
-        scales = from_bf16(to_bf16(np.abs(matrix).max(axis=1) / (PEAK_UNITS * finer)))
-        units = np.pad(matrix / np.where(scales > 0, scales, 1)[:, None], ((0, 0), self._padding))
-        errors = np.ascontiguousarray(units.T, np.float32)  # each group's weights, until its turn
-        weights = np.empty(errors.shape, np.int8)
-        sub_scales = np.empty((len(errors) // GROUP, len(matrix)), np.int8)
-        for index, start in enumerate(range(0, len(errors), GROUP)):
+        self._factor = cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
+        """Of the damped Hessian with its inputs in reverse."""
+        roots, self._groups = self._factor.diagonal()[::-1], []
+        costs = np.square(roots / roots.max())
+        for start in range(0, len(roots), GROUP):
+            # These rows of `Mᵀ` say how the errors before each weight move it.
             group = slice(start, start + GROUP)
-            within = self._feedback[group, group]
+            feedback = self._factor.T[::-1, ::-1][group, : group.stop] / roots[group, None]
+            within = feedback[:, group].copy()
             # Where earlier groups' errors move the whole group: its sub-scale must fit that.
-            push = self._feedback[group, :start] @ errors[:start]
-            moved = np.add(errors[group], np.linalg.inv(within) @ push, dtype=np.float32)
-            given = moved, within.copy(), self._costs[group], steps, bits
-            _round_group(*given, weights[group], sub_scales[index], scratch)
-            errors[group] -= weights[group] * sub_scales[index].astype(np.float32)
-        return Quantized(weights.T.copy(), sub_scales.T.copy(), scales)
+            earlier = np.linalg.inv(within) @ feedback[:, :start]
+            self._groups.append((group, earlier, within, costs[group]))
+
+    def solve(self, moments: Floats) -> Floats:
+        """What to add to weights so that they also give some outputs, from the mean of `yᵀx`."""
+        reversed_ = np.pad(moments[:, ::-1], ((0, 0), (-self._size % GROUP, 0)))
+        solved = cho_solve((self._factor, True), reversed_.T, overwrite_b=True, check_finite=False)
+        return solved.T[:, ::-1][:, : self._size] * np.float32(TRUST)
+
+    def round(self, matrix: Floats, form: WeightFormat = INT4) -> Quantized:
+        low, high = form.levels[0], form.levels[-1]
+        steps = (1 / (_PEAK_LEVELS * np.where(_PEAK_LEVELS < 0, low / -8, high / 7))).astype(
+            np.float32
+        )
+        limits = np.array([low, high, 127 // form.steps[1]], np.float32)
+        scratch = np.ones((4 + GROUP, KERNEL_CHANNELS * CANDIDATES), np.float32)
+        scales, units = _in_units(matrix, form)
+        errors = np.ascontiguousarray(units.T)  # each group's weights, until its turn
+        weights = np.empty(errors.shape, np.int8)
+        multiples = np.empty((len(self._groups), len(matrix)), np.int8)
+        for (group, earlier, within, costs), own in zip(self._groups, multiples, strict=True):
+            moved = errors[group] + earlier @ errors[: group.start]
+            _round_group(moved, within, costs, steps, limits, weights[group], own, scratch)
+            errors[group] -= weights[group] * own.astype(np.float32)
+        return Quantized(form, weights.T.copy(), multiples.T.copy(), scales)
+
+
+def _in_units(matrix: Floats, form: WeightFormat) -> tuple[Floats, Floats]:
+    """The channel scales, and the weights in the format's least steps, padded to whole groups."""
+    scales = from_bf16(to_bf16(np.abs(matrix).max(axis=1) / PEAK_UNITS))
+    units = matrix / (form.steps[0] * np.where(scales > 0, scales, np.float32(1))[:, None])
+    return scales, np.pad(
+        units.astype(np.float32, copy=False), ((0, 0), (0, -units.shape[1] % GROUP))
+    )

@@ -16,18 +16,19 @@ def round_group(
     feedback: Floats,
     costs: Floats,
     steps: Floats,
-    bits: int,
+    limits: Floats,
     weights: NDArray[np.int8],
     sub_scales: NDArray[np.int8],
     scratch: Floats,
 ) -> int:
     """Fill `weights` and `sub_scales` from `values [GROUP, channels]`.
 
-    A candidate sub-scale is the group's largest value times one of `steps`. A lane of `scratch` is
-    one candidate of one channel: long loops over lanes are what LLVM vectorises.
+    `limits` are the least weight, the greatest, and the greatest sub-scale. A candidate sub-scale
+    is the group's largest value times one of `steps`. A lane of `scratch` is one candidate of one
+    channel: long loops over lanes are what LLVM vectorises.
     """
-    one, limit, channels, candidates = np.float32(1), np.float32(127), KERNEL_CHANNELS, CANDIDATES
-    low, high = np.float32(-(1 << (bits - 1))), np.float32((1 << (bits - 1)) - 1)
+    one, channels, candidates = np.float32(1), KERNEL_CHANNELS, CANDIDATES
+    low, high, limit = limits[0], limits[1], limits[2]
     scale, loss, wanted, target, errors = (
         scratch[0],
         scratch[1],

@@ -1,20 +1,30 @@
 """One layer in memory: measuring its inputs, and the exact rescalings that those suggest."""
 
+from collections import defaultdict
+from typing import Any
+
 import numpy as np
 
 from twinmac.errors import TwinmacError
-from twinmac.models.blocks.block import RESIDUAL, Floats, Multiplied, Scalable, Sortable
+from twinmac.host.workers import in_parallel
+from twinmac.models.blocks.block import RESIDUAL, Block, Floats, Multiplied, Scalable, Sortable
 from twinmac.models.reference import FloatModel, Flow
 from twinmac.quantize.rotate import Rotated, Selection, Tensors
-from twinmac.spec.layout import ceil_div
 from twinmac.spec.numbers import from_bf16, to_bf16
 
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS = 512
+_SAMPLE_TOKENS = 1024
 _KEY_SHARE = 0.35
 """Of the product of a pair's sizes in Q and K, the power left in K: Q has group exponents."""
-Input = tuple[str, str]
-"""A block's kind, and its name for a value that linears read."""
+_UNEVENNESS = 4
+"""So much is left as it is: evening out ordinary channels too makes their weights round worse."""
 _TINY = np.float32(1e-12)
+
+
+def batches(flow: Flow) -> list[slice]:
+    """Of its sequences: tasks that are large enough for BLAS, and stay in the cache."""
+    step = max(_BATCH_TOKENS // flow.tokens.shape[1], 1)
+    return [slice(first, first + step) for first in range(0, len(flow.tokens), step)]
 
 
 class FloatLayer:
@@ -26,15 +36,8 @@ class FloatLayer:
         self.linears = {
             name: it for block in self.blocks for name, it in graph.linears(block).items()
         }
-        self.inputs = {
-            name: (block.kind, linear.reads)
-            for block in self.blocks
-            for name, linear in graph.linears(block).items()
-        }
-        """What each linear reads."""
-        self.hessians: dict[Input, Floats] = {}
-        """The mean of `xᵀx` for each input `x`."""
-        self._samples: dict[Input, Floats] = {}
+        self.energies: Tensors = {}
+        """For the block that last ran, the mean square of each input, by what linears call it."""
 
     @property
     def model(self) -> FloatModel:
@@ -45,55 +48,57 @@ class FloatLayer:
             return self.tensors[name.removeprefix(self._prefix)][rows]
         return self._rotated.read(name, rows)
 
-    def run(self, flow: Flow) -> None:
-        """Take a batch through the layer, and measure `hessians`."""
-        self.hessians, (sequences, length) = {}, flow.tokens.shape
-        first_readers: dict[Input, str] = {}
+    def run(self, block: Block, flow: Flow) -> Floats:
+        """Take a batch through a block, and measure `energies`. Returns the block's updates."""
+        model, updates = self.model, np.empty_like(flow.hidden)
+        first_tokens = flow.hidden.reshape(-1, updates.shape[-1])[:_SAMPLE_TOKENS]
+        self._sample = model.block_input(self.index, block, first_tokens)
 
-        def observe(name: str, inputs: Floats) -> None:
-            key, rows = self.inputs[name], inputs.reshape(-1, inputs.shape[-1])
-            if name == first_readers.setdefault(key, name):
-                product = rows.T @ rows
-                if self.hessians.setdefault(key, product) is not product:
-                    self.hessians[key] += product
-                if self.linears[name].reads == RESIDUAL:
-                    self._samples[key] = rows.copy()
+        def run(sequences: slice) -> Tensors:
+            sums, part = {}, flow.part(sequences)
 
-        step = ceil_div(sequences, min(sequences, ceil_div(flow.tokens.size, _BATCH_TOKENS)))
-        for first in reversed(range(0, sequences, step)):
-            self.model.layer(self.index, flow.part(slice(first, first + step)), observe)
-        for hessian in self.hessians.values():
-            hessian /= sequences * length
-        if not all(np.isfinite(it).all() for it in (flow.hidden, *self.hessians.values())):
+            def observe(name: str, x: Floats) -> None:
+                if (key := self.linears[name].reads) not in sums:
+                    sums[key] = np.einsum("bti,bti->i", x, x)
+
+            updates[sequences] = model.update(self.index, block, part, observe)
+            model.add(self.index, block, part.hidden, updates[sequences])
+            sums["stream"] = np.einsum("bti,bti->i", part.hidden, part.hidden)
+            return sums
+
+        energies: dict[str, Any] = defaultdict(int)
+        for sums in in_parallel(run, batches(flow)):
+            for key, each in sums.items():
+                energies[key] += each / flow.tokens.size
+        if not all(np.isfinite(it).all() for it in energies.values()):
             raise TwinmacError("a float layer overflows on the calibration text: check its weights")
+        self.energies = dict(energies)
+        return updates
 
-    def balance(self, pre_norm_gains: bool, shared: Tensors) -> None:
+    def balance(self, block: Block, pre_norm_gains: bool, shared: Tensors) -> None:
         """Even out the sizes of values that share a scale on the device. Call it after `run`.
 
         `shared` keeps the factors by which keys have grown, for later layers that read them.
         """
-        for block in self.blocks:
-            for freedom in block.freedoms():
-                if isinstance(freedom, Multiplied):
-                    owner = self.index if block.state_layer is None else block.state_layer
-                    if owner == self.index:
-                        shared[str(owner)] = self._grow_keys(freedom)
-                    self._scale_heads(
-                        freedom.left, freedom.normed, np.reciprocal(shared[str(owner)])
-                    )
-                elif isinstance(freedom, Scalable):
-                    self._even_out(*freedom)
-                elif isinstance(freedom, Sortable):
-                    self._sort(*freedom)
-            if pre_norm_gains:
-                self._keep_gain(block.kind)
+        for freedom in block.freedoms():
+            if isinstance(freedom, Multiplied):
+                owner = self.index if block.state_layer is None else block.state_layer
+                if owner == self.index:
+                    shared[str(owner)] = self._grow_keys(freedom)
+                self._scale_heads(freedom.left, freedom.normed, np.reciprocal(shared[str(owner)]))
+            elif isinstance(freedom, Scalable):
+                self._even_out(*freedom)
+            elif isinstance(freedom, Sortable):
+                self._sort(*freedom)
+        if pre_norm_gains:
+            self._keep_gain(block)
 
-    def _keep_gain(self, kind: str) -> None:
-        hessian = self.hessians[kind, RESIDUAL]
-        readers = [name for name, key in self.inputs.items() if key == (kind, RESIDUAL)]
-        weights = [self.tensors[f"{name}.weight"] for name in readers]
-        gain = self.tensors[f"{kind}_norm.gain"] = balancing_gain(hessian, np.concatenate(weights))
-        hessian *= np.outer(gain, gain)
+    def _keep_gain(self, block: Block) -> None:
+        linears = self._rotated.graph.linears(block)
+        weights = [self.tensors[f"{it}.weight"] for it in linears if linears[it].reads == RESIDUAL]
+        gain = balancing_gain(self.energies[RESIDUAL], np.concatenate(weights))
+        self.tensors[f"{block.kind}_norm.gain"] = gain
+        self.energies[RESIDUAL] *= np.square(gain)
         for weight in weights:
             weight /= gain
 
@@ -106,7 +111,7 @@ class FloatLayer:
         axis = self.linears[right].outputs
 
         def heads(name: str) -> Floats:
-            values = self.model.linear(self._prefix + name, self._samples[self.inputs[name]])
+            values = self.model.linear(self._prefix + name, self._sample)
             if normed:
                 by_norm = values.reshape(len(values), -1, len(tensors[f"{name}_norm.gain"]))
                 values = self.model.norm(f"{self._prefix}{name}_norm", by_norm)
@@ -137,29 +142,31 @@ class FloatLayer:
 
     def _even_out(self, writer: str, reader: str) -> None:
         """A huge channel would flatten the 31 that share its exponent, and lose its weights."""
-        hessian, weights = self.hessians[self.inputs[reader]], self.tensors[f"{reader}.weight"]
-        gain = balancing_gain(hessian, weights)
-        hessian *= gain
-        hessian *= gain[:, None]
+        energies, weights = (
+            self.energies[self.linears[reader].reads],
+            self.tensors[f"{reader}.weight"],
+        )
+        gain = np.minimum(_UNEVENNESS * balancing_gain(energies, weights), np.float32(1))
+        energies *= np.square(gain)
         weights /= gain
         self._scale_heads(writer, False, gain[None])
 
     def _sort(self, writers: tuple[str, ...], reader: str) -> None:
         """Put the busiest channels first, where the most weights remain to absorb errors."""
-        hessian = self.hessians[self.inputs[reader]]
-        order = np.argsort(-hessian.diagonal(), kind="stable")
-        self.hessians[self.inputs[reader]] = hessian[np.ix_(order, order)]
+        energies = self.energies[self.linears[reader].reads]
+        order = np.argsort(-energies, kind="stable")
+        energies[:] = energies[order]
         for name, values in self.tensors.items():
             if name.partition(".")[0] in writers:
                 by_channel = values.reshape(-1, len(order), *values.shape[1:])
-                self.tensors[name] = by_channel[:, order].reshape(values.shape)
-        self.tensors[f"{reader}.weight"] = self.tensors[f"{reader}.weight"][:, order]
+                self.tensors[name] = by_channel.take(order, axis=1).reshape(values.shape)
+        self.tensors[f"{reader}.weight"] = self.tensors[f"{reader}.weight"].take(order, axis=1)
 
 
-def balancing_gain(hessian: Floats, weights: Floats) -> Floats:
+def balancing_gain(energies: Floats, weights: Floats) -> Floats:
     """The BF16 gain that gives each input the size of the weights which it then meets."""
     weight_sizes = np.sqrt(np.square(weights).mean(axis=0)) + _TINY
-    gain = np.sqrt(weight_sizes / _sizes(hessian.diagonal()))
+    gain = np.sqrt(weight_sizes / _sizes(energies))
     return from_bf16(to_bf16(gain / np.median(gain)))
 
 

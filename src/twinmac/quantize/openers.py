@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import cycle, zip_longest
+from typing import NamedTuple
 
 from twinmac.errors import TwinmacError
 from twinmac.models.text import Text
@@ -105,17 +106,18 @@ _TOPICS = (
 """Their number shares no factor with that of the tasks, so every pair comes in turn."""
 
 
-def for_calibration(text: Text) -> list[list[int]]:
-    """Prose, code and chat in turn."""
-    kinds = (map(text.encode, PROSE), map(text.encode, CODE), _questions(text, CHAT))
-    return [opener for turn in zip_longest(*kinds) for opener in turn if opener]
+class Opener(NamedTuple):
+    tokens: list[int]
+    is_question: bool
 
 
-def for_choices(text: Text) -> list[list[int]]:
-    """Those, and then many more questions."""
+def in_turn(text: Text) -> list[Opener]:
+    """Prose, a question, code, a question, and so on. Only the questions do not come again."""
     pairs = range(len(_TASKS) * len(_TOPICS))
     more = [_TASKS[it % len(_TASKS)].format(_TOPICS[it % len(_TOPICS)]) for it in pairs]
-    return for_calibration(text) + list(filter(None, _questions(text, more)))
+    plain = [it for turn in zip_longest(PROSE, CODE) for it in turn if it]
+    turns = zip(cycle(map(text.encode, plain)), _questions(text, [*CHAT, *more]), strict=False)
+    return [Opener(it, bool(kind)) for turn in turns for kind, it in enumerate(turn) if it]
 
 
 def _questions(text: Text, questions: Sequence[str]) -> list[list[int]]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.errors import TwinmacError
+from twinmac.host.workers import in_parallel
 from twinmac.models.blocks.block import RESIDUAL, Block, Floats, Linear, Rotatable
 from twinmac.models.graph import Graph, Weights
 from twinmac.models.reference import FloatModel, normalize
@@ -57,9 +58,9 @@ class Rotated:
             readers = [name for name, it in graph.linears(block).items() if it.reads == RESIDUAL]
             return replace(block, biases=(*block.biases, *readers))
 
-        self.graph = graph
+        self.graph = replace(graph, bare_gains=True)
         if graph.norm == "layer":
-            self.graph = replace(graph.with_blocks(with_norm_bias), norm="rms", head_bias=True)
+            self.graph = replace(self.graph.with_blocks(with_norm_bias), norm="rms", head_bias=True)
         self._pre_norms = {"final_norm", *(f"{block.kind}_norm" for block in graph.blocks)}
         self._linears: dict[str, tuple[Block, Linear]] = {
             f"layers.{index}.{name}": (block, linear)
@@ -113,7 +114,8 @@ class Rotated:
         """A layer's tensors, under names without its prefix."""
         prefix = f"layers.{index}."
         names = [name for name in self.graph.tensor_shapes if name.startswith(prefix)]
-        return {name.removeprefix(prefix): self.read(name) for name in names}
+        tensors = in_parallel(lambda name: np.ascontiguousarray(self.read(name)), names)
+        return {name.removeprefix(prefix): it for name, it in zip(names, tensors, strict=True)}
 
     def _fold(self, norm: str, module: str, kind: str, rows: Selection) -> Floats:
         """The weight or bias of a matrix that takes over the gain and bias of `norm`."""

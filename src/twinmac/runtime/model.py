@@ -28,7 +28,7 @@ from twinmac.runtime.prompts import Prompt, Tools, checked_ids, encode_prompt
 from twinmac.runtime.runner import DeviceRunner, FloatRunner
 from twinmac.runtime.scheduler import Scheduler
 from twinmac.runtime.settings import checked_biases, choose_sampler, choose_stops
-from twinmac.runtime.source import ModelSource
+from twinmac.runtime.source import ModelSource, recipe_for
 from twinmac.runtime.stream import Stream
 from twinmac.spec.config import Hardware
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
@@ -51,11 +51,15 @@ class Model:
         streams: int | None = None,
         pool: int | None = None,
         draft: ModelSource | str | Path | None = None,
+        bits: float | None = None,
     ) -> None:
         require_backend(backend, (*DEVICES, "float"))
         self.backend = backend
         self.hardware: Hardware = load_hardware(hardware)
-        self.source = model if isinstance(model, ModelSource) else ModelSource(model)
+        if bits is not None and backend == "float":
+            raise TwinmacError("the float backend has no bits to choose: leave them out")
+        is_open = isinstance(model, ModelSource)
+        self.source = model if is_open else ModelSource(model, recipe=recipe_for(bits))
         self.context = choose_context(self.source.graph, context)
         self.pages = choose_pages(self.context, streams, pool)
         self.streams = streams or defaults.STREAMS
@@ -277,6 +281,7 @@ def load(
     streams: int | None = None,
     pool: int | None = None,
     draft: str | Path | None = None,
+    bits: float | None = None,
 ) -> Model:
     """Load a Hugging Face id, a checkpoint folder or a converted file.
 
@@ -284,6 +289,8 @@ def load(
     `Hardware`. `context` is 4,096 tokens by default, or the model's limit if that is less.
 
     Up to `streams` answers share each pass, and a KV `pool` of so many tokens. `draft` is a smaller
-    model with the same tokenizer, which guesses.
+    model with the same tokenizer, which guesses. A checkpoint is converted to `bits` a weight.
     """
-    return Model(model, backend, hardware, context, streams=streams, pool=pool, draft=draft).open()
+    return Model(
+        model, backend, hardware, context, streams=streams, pool=pool, draft=draft, bits=bits
+    ).open()

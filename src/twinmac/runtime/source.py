@@ -2,7 +2,7 @@
 
 import shutil
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from twinmac.models.checkpoint.hub import find_converted, local_path
 from twinmac.models.converted import FORMAT_VERSION, SIGNATURE, ConvertedModel, is_converted
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.models.text import Text
-from twinmac.quantize import RECIPE_VERSION
+from twinmac.quantize import BITS, RECIPE_VERSION, Recipe
+from twinmac.quantize.allocation import typical_allocation
 from twinmac.runtime.context import choose_context
 from twinmac.runtime.places import recall_place, remember_place
 from twinmac.spec.hardware_file import HardwareLike, load_hardware
@@ -29,9 +30,11 @@ class ModelSource:
     `reference` is the float checkpoint of a converted file, where it is not found by itself.
     """
 
-    def __init__(self, model: str | Path, reference: str | Path | None = None) -> None:
-        self._model, self._reference = model, reference
-        self._opened = _open_converted(model) or open_checkpoint(model)
+    def __init__(
+        self, model: str | Path, reference: str | Path | None = None, recipe: Recipe | None = None
+    ) -> None:
+        self._model, self._reference, self._recipe = model, reference, recipe or Recipe()
+        self._opened = _open_converted(model, recipe) or open_checkpoint(model)
         if isinstance(self._opened, Checkpoint):
             self.name, self.graph = self._opened.name, self._opened.graph
             self._fingerprint = self._opened.fingerprint
@@ -83,21 +86,18 @@ class ModelSource:
             raise TwinmacError(f"{place} is not the checkpoint that {self._model} was made from")
         return checkpoint
 
-    def convert(
-        self, output: Path, calibration: str | None = None, keep_broken: bool = False
-    ) -> None:
+    def convert(self, output: Path, keep_broken: bool = False) -> None:
         """Write a converted file: a copy of the cache's, if that has the same settings."""
         if not isinstance(self._opened, Checkpoint):
             raise TwinmacError(f"{self._model} is already converted: give its float checkpoint")
         path = local_path(self._model)
         remember_place(self._fingerprint, path.resolve() if path else self._model)
-        if calibration is None and self._open_cached():
+        if self._recipe == Recipe(self._recipe.bits) and self._open_cached():
             shutil.copyfile(self._cached_file, output)
         else:
-            from twinmac.quantize.convert import convert  # It needs SciPy, which is slow to import.
-            from twinmac.runtime.finishing import finish
+            from twinmac.runtime.converting import convert_and_check  # SciPy is slow to import.
 
-            convert(self._opened, output, calibration, partial(finish, self._opened, keep_broken))
+            convert_and_check(self._opened, output, self._recipe, keep_broken)
         say(_verdict(ConvertedModel.open(output).check))
 
     def checkpoint_holds(self, path: Path) -> bool:
@@ -115,23 +115,28 @@ class ModelSource:
 
     @property
     def _cached_file(self) -> Path:
-        name = f"{self._fingerprint}.{RECIPE_VERSION}.{FORMAT_VERSION}.twinmac"
+        bits = float(self._recipe.bits)
+        name = f"{self._fingerprint}.{bits}.{RECIPE_VERSION}.{FORMAT_VERSION}.twinmac"
         return cache_folder("models") / name
 
 
 def convert(
     model: str | Path,
     output: Path,
-    calibration: str | None = None,
+    recipe: Recipe | None = None,
     force: bool = False,
     keep_broken: bool = False,
 ) -> None:
     """Convert to a file of the user's. `force` replaces any that is not of the checkpoint."""
     with writing_file(output, SIGNATURE, force) as scratch:
-        source = ModelSource(model)
+        source = ModelSource(model, recipe=recipe)
         if not is_converted(output) and source.checkpoint_holds(output):
             raise TwinmacError(f"{output} belongs to the checkpoint: write somewhere else")
-        source.convert(scratch, calibration, keep_broken)
+        source.convert(scratch, keep_broken)
+
+
+def recipe_for(bits: float | None) -> Recipe | None:
+    return None if bits is None else Recipe(bits)
 
 
 def _verdict(check: dict[str, Any] | None) -> str:
@@ -144,10 +149,11 @@ def _verdict(check: dict[str, Any] | None) -> str:
     )
 
 
-def read_shape(model: str | Path) -> DeviceGraph:
+def read_shape(model: str | Path, bits: float | None = None) -> DeviceGraph:
     """From a converted file, or from config.json alone."""
-    converted = _open_converted(model)
-    return converted.graph if converted else DeviceGraph(read_graph(model))
+    if converted := _open_converted(model, recipe_for(bits)):
+        return converted.graph
+    return typical_allocation(DeviceGraph(read_graph(model)), bits or BITS)
 
 
 def compile_shape(model: str | Path, hardware: HardwareLike, context: int | None) -> CompiledModel:
@@ -156,8 +162,13 @@ def compile_shape(model: str | Path, hardware: HardwareLike, context: int | None
     return CompiledModel(shape, hardware, choose_context(shape.graph, context))
 
 
-def _open_converted(model: str | Path) -> ConvertedModel | None:
+def _open_converted(model: str | Path, recipe: Recipe | None) -> ConvertedModel | None:
     path = local_path(model) or find_converted(model)
     if path and (is_converted(path) or (path.suffix == CONVERTED_SUFFIX and path.is_file())):
-        return ConvertedModel.open(path)
+        opened = ConvertedModel.open(path)
+        if recipe and recipe.bits != (bits := opened.origin.settings.get("bits", BITS)):
+            raise TwinmacError(
+                f"{model} is already converted, to {bits:g} bits: give its float checkpoint"
+            )
+        return opened
     return None

@@ -1,8 +1,8 @@
-"""The last step of a conversion: the model writes some text, and its top choices are noted."""
+"""A conversion's draft writes some text, and its top choices are noted."""
 
-from collections.abc import Callable
-from contextlib import closing
-from itertools import cycle
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,21 @@ from twinmac.errors import TwinmacError
 from twinmac.host.native import Kernel
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.converted.choices import CHOICES, TopChoices
-from twinmac.models.text import Text
-from twinmac.quantize import openers
-from twinmac.runtime.runner import DeviceRunner
+from twinmac.models.reference import FloatModel
+from twinmac.quantize.calibration import MAX_LENGTH, Writer
+from twinmac.quantize.openers import Opener
+from twinmac.runtime.runner import DeviceRunner, FloatRunner
 from twinmac.runtime.sampling import Sampler, new_scratch
 from twinmac.runtime.scheduler import Scheduler
 from twinmac.runtime.stream import Stream
 from twinmac.spec.config import PRESETS
 from twinmac.spec.layout import PAGE_SLOTS, ceil_div
 
-MOST_TOKENS = 24_576
-"""Or half as many as the vocabulary has, which spares a toy model the time."""
-ANSWER_TOKENS, STREAMS, CONTEXT, TEMPERATURE = 96, 32, 256, 0.7
+STREAMS, CONTEXT = 32, 2 * MAX_LENGTH
+ANSWER_TEMPERATURE = 0.8
+"""Answers are what it will guess at. Other texts are plain samples, which vary as people's do."""
+TOP_K = 128
+"""A draft's tail is nonsense."""
 
 _top_choices = Kernel("runtime/trees.py", "top_choices", vectorise=True)
 
@@ -33,8 +36,8 @@ _top_choices = Kernel("runtime/trees.py", "top_choices", vectorise=True)
 class _Noted(Stream):
     """Has the top choices before each token of its answer."""
 
-    def __init__(self, prompt: list[int], end: int, seed: int, text: Text, note: Any) -> None:
-        super().__init__(prompt, end, Sampler(TEMPERATURE, seed=seed, top_k=64), text.stop_ids)
+    def __init__(self, prompt: list[int], end: int, *rest: Any, note: Any) -> None:
+        super().__init__(prompt, end, *rest)
         self.tokens, self.shares = np.zeros((end, CHOICES), "i4"), np.zeros((end, CHOICES), "f4")
         self._note = note
 
@@ -44,33 +47,38 @@ class _Noted(Stream):
         return super().accept(tokens, bits, row)
 
     def choices(self) -> TopChoices:
-        """From the prompt's last few tokens on."""
-        part = slice(max(self.prompt_length - 3, 0), len(self.text) - 1)
-        return TopChoices(np.array(self.text[part], "i4"), self.tokens[part], self.shares[part])
+        text = np.array(self.text, "i4")
+        return TopChoices(text, self.tokens, self.shares).part(slice(len(text)))
 
 
-def write_choices(model: ConvertedModel, advance: Callable[[float], None]) -> dict[str, bytes]:
-    """The tensor, unless the model is too wide to run. `advance` is told each share of the work."""
-    graph, hardware, text = model.graph.graph, PRESETS["kv260"], Text(model.text)
-    context, wanted = min(CONTEXT, graph.max_positions), min(MOST_TOKENS, graph.vocab_size // 2)
-    try:
-        pages = STREAMS * ceil_div(context, PAGE_SLOTS)
-        compiled = CompiledModel(model.graph, hardware, context, pages)
-    except TwinmacError:
-        return {}
+@contextmanager
+def open_writer(draft: ConvertedModel, exact: FloatModel) -> Iterator[Writer]:
+    """On the emulator, or in float if the model is too wide for that."""
+    graph, hardware, stop_ids = draft.graph.graph, PRESETS["kv260"], frozenset(draft.text.stop_ids)
+    context, seeds = min(CONTEXT, graph.max_positions), count()
+    pages = STREAMS * ceil_div(context, PAGE_SLOTS)
     note = _top_choices.with_arguments(new_scratch(graph.vocab_size), graph.vocab_size)
-    prompts = cycle(it[-(context // 2) :] for it in openers.for_choices(text))
-    streams: list[_Noted] = []
-    with closing(ModelledDevice(hardware)) as device:
-        scheduler = Scheduler(DeviceRunner(model, compiled, device), STREAMS)
-        while (left := wanted - sum(len(it.text) - it.prompt_length for it in streams)) > 0:
-            done = len(streams)
-            for prompt in (next(prompts) for _ in range(ceil_div(left, ANSWER_TOKENS))):
-                end = min(len(prompt) + ANSWER_TOKENS, context)
-                streams.append(_Noted(prompt, max(end, len(prompt) + 1), len(streams), text, note))
-                scheduler.submit(streams[-1])
-            for stream in streams[done:]:
-                scheduler.finish(stream)
-                advance((len(stream.text) - stream.prompt_length) / wanted)
-    parts = zip(*(it.choices() for it in streams), strict=True)
-    return {"choices": TopChoices(*map(np.concatenate, parts)).to_bytes()} if streams else {}
+
+    def write(orders: Sequence[tuple[Opener, int]]) -> Iterator[TopChoices]:
+        streams = []
+        for (prompt, is_question), new_tokens in orders:
+            end = min(len(prompt) + new_tokens, context)
+            sampler = Sampler(
+                ANSWER_TEMPERATURE if is_question else 1.0, top_k=TOP_K, seed=next(seeds)
+            )
+            streams.append(_Noted(prompt, end, sampler, stop_ids, note=note))
+            scheduler.submit(streams[-1])
+        for stream in streams:
+            scheduler.finish(stream)
+            yield stream.choices()
+
+    with ExitStack() as resources:
+        try:
+            compiled = CompiledModel(draft.graph, hardware, context, pages)
+        except TwinmacError:
+            runner = FloatRunner(exact, pages)
+        else:
+            device = resources.enter_context(closing(ModelledDevice(hardware)))
+            runner = DeviceRunner(draft, compiled, device)
+        scheduler = Scheduler(runner, STREAMS)
+        yield write

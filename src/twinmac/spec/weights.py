@@ -37,8 +37,23 @@ class WeightFormat(ABC):
     """What an instruction takes more, since the next one's units wait until its last has left."""
 
     @property
+    def levels(self) -> range:
+        """The weights that it holds."""
+        return range(-(1 << self.bits - 1), 1 << self.bits - 1)
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """`u` and `v`: with the sub-scale `m · v`, a weight `w` counts exactly `w · m · u`."""
+        return 1 << max(4 - self.bits, 0), 1 << max(self.bits - 4, 0)
+
+    @property
     def unit_bytes(self) -> int:
         return self.lines * LINE_BYTES
+
+    @property
+    def mean_bits(self) -> float:
+        """Of a weight with its share of the sub-scale."""
+        return 8 * self.unit_bytes / (BLOCK * GROUP)
 
     def size_bytes(self, channels: int, depth: int) -> int:
         return ceil_div(channels, BLOCK) * ceil_div(depth, GROUP) * self.unit_bytes
@@ -103,6 +118,11 @@ class _TwoPlanes(WeightFormat):
     right by k. So a weight counts as about `w / 2ᵏ` sub-scales. Where k is 2, two lines share one:
     the first has the low half of each nibble.
     """
+
+    @property
+    def levels(self) -> range:
+        half = 1 << self.bits - 5
+        return range(max(-(1 << self.bits - 1) - half, -128), (1 << self.bits - 1) - half)
 
     def _pack(self, weights: Bytes, sub_scales: Bytes) -> Bytes:
         low_bits = self.bits - 4
@@ -173,3 +193,5 @@ INT8 = _TwoPlanes("INT8", 5, bits=8, lines=33, tiles=2, feed_clocks=34, fill_clo
 
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = (INT4, KEYS, VALUES, INT3, INT6, INT8)
 """By code."""
+MATRIX_FORMATS: tuple[WeightFormat, ...] = (INT3, INT4, INT6, INT8)
+"""Those for a model's matrices, from the narrowest."""

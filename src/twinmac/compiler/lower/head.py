@@ -3,9 +3,9 @@
 from twinmac.compiler.expression import WANTED
 from twinmac.compiler.lower.emitter import DdrRef, MatmulWeights
 from twinmac.compiler.lower.sub_batch import SubBatch
-from twinmac.compiler.memory.ddr import HEAD_SLAB_BLOCKS
 from twinmac.compiler.memory.l2 import L2Rows
 from twinmac.compiler.memory.plan import HeadBuffers, Shape
+from twinmac.models.device_graph import SLAB_OUTPUTS
 from twinmac.spec.isa import Opcode
 from twinmac.spec.layout import BLOCK, SPAN, WORD_BYTES, ceil_div, round_up
 from twinmac.spec.program import Label
@@ -43,10 +43,11 @@ def all_logits(batch: SubBatch, buffers: HeadBuffers) -> None:
         vectors = {"head.scale": scales} | ({"head.bias": biases} if head.has_bias else {})
         for name, to in vectors.items():
             batch.load_vector(DdrRef(name, 2 * first), to, blocks * BLOCK)
-        slab, within = divmod(first // BLOCK, HEAD_SLAB_BLOCKS)
+        slab, within = divmod(first // BLOCK, SLAB_OUTPUTS // BLOCK)
+        form = batch.graph.slabs[slab].format
         batch.matmul(
             MatmulWeights.of_matrix(
-                DdrRef(f"head.tiles.{slab}"), head.format, head.groups, within, blocks
+                DdrRef(f"head.tiles.{slab}"), form, head.groups, within, blocks
             ),
             batch.buffers.branch,
             chunk,

@@ -12,13 +12,11 @@ from twinmac.errors import TwinmacError
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.device_graph import DeviceGraph
 from twinmac.spec.isa import SEGMENTS
-from twinmac.spec.layout import BLOCK, PAGE_SLOTS, logit_row_length
+from twinmac.spec.layout import PAGE_SLOTS, logit_row_length
 
 SEGMENT_BYTES = 256 << 20
 """A segment is one DMA buffer. Only a model too large for the board gets longer ones."""
 LONGEST_SEGMENT_BYTES = 2 << 30
-HEAD_SLAB_BLOCKS = 64
-"""The head may pass from one segment to the next after any multiple of this many blocks."""
 
 WEIGHTS, STATE, EXCHANGE, TABLES = "weights", "KV cache", "input and logits", "tables"
 
@@ -143,9 +141,8 @@ def _image_pieces(graph: DeviceGraph) -> list[Piece]:
     pieces: dict[str, Piece] = {}
     for name, size in graph.sections.items():
         if name == "head.tiles":
-            slab_bytes = graph.head.format.size_bytes(HEAD_SLAB_BLOCKS * BLOCK, graph.head.inputs)
-            for slab, start in enumerate(range(0, size, slab_bytes)):
-                pieces[f"{name}.{slab}"] = {f"{name}.{slab}": min(slab_bytes, size - start)}
+            for index, slab in enumerate(graph.slabs):
+                pieces[f"{name}.{index}"] = {f"{name}.{index}": slab.size_bytes}
         else:
             pieces.setdefault(".".join(name.split(".")[:2]), {})[name] = size
     return list(pieces.values())

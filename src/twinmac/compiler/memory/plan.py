@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from twinmac.compiler.lower.block import BlockLowering, lowering_of, shared_tables
-from twinmac.compiler.memory.ddr import HEAD_SLAB_BLOCKS
 from twinmac.compiler.memory.l2 import Allocator, L2Rows, block_words
 from twinmac.models.blocks.block import Block
-from twinmac.models.device_graph import DeviceGraph
+from twinmac.models.device_graph import SLAB_OUTPUTS, DeviceGraph
 from twinmac.spec.config import Hardware
 from twinmac.spec.isa import Opcode
-from twinmac.spec.layout import BLOCK, LANES, SPAN
+from twinmac.spec.layout import LANES, SPAN
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class HeadBuffers:
         span_words = (rows + 2) * block_words(SPAN) + rows
         room_spans = max(l2.free_words // (2 * span_words), 1)
         largest_power_of_two = 1 << (room_spans.bit_length() - 1)
-        self.chunk_length = min(HEAD_SLAB_BLOCKS * BLOCK, largest_power_of_two * SPAN)
+        self.chunk_length = min(SLAB_OUTPUTS, largest_power_of_two * SPAN)
         words, spans = block_words(self.chunk_length), self.chunk_length // SPAN
         self.chunks = [
             (l2.take(rows, words), l2.scalars(rows, spans), l2.take(1, words), l2.take(1, words))

@@ -52,11 +52,19 @@ class Axis(NamedTuple):
 
     def arrange(self, values: Floats) -> Floats:
         """The first axis as the device has it."""
-        if np.array_equal(self.places, range(self.device_length)):
+        if self._is_in_order:
             return values
         arranged = np.zeros((self.device_length, *values.shape[1:]), values.dtype)
         arranged[self.places] = values
         return arranged
+
+    def restore(self, values: Floats) -> Floats:
+        """The other way, without what follows."""
+        return values[: self.length] if self._is_in_order else values[self.places]
+
+    @property
+    def _is_in_order(self) -> bool:
+        return self.length == self.device_length and not self.pairs
 
 
 class Linear(NamedTuple):

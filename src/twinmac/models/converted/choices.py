@@ -16,6 +16,9 @@ class TopChoices(NamedTuple):
     shares: NDArray[np.float32]
     """Likewise. Each row adds up to 1, or to 0 within a prompt."""
 
+    def part(self, places: slice) -> "TopChoices":
+        return TopChoices(self.text[places], self.tokens[places], self.shares[places])
+
     def to_bytes(self) -> bytes:
         return np.rec.fromarrays(self, dtype=_RECORD).tobytes()
 

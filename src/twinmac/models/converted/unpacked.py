@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmac.models.blocks.block import RESIDUAL, Floats
-from twinmac.models.device_graph import DeviceGraph
+from twinmac.models.device_graph import DeviceGraph, split_matrix
 from twinmac.spec.numbers import from_bf16
 
 
@@ -28,12 +28,10 @@ def unpack_layer(
             if matrix.linears[0] not in linears:
                 continue
             units = read(f"{prefix}{joined}.tiles").reshape(matrix.blocks, matrix.groups, -1)
-            weights, first = matrix.format.unpack(units) * vectors[f"{joined}.scale"][:, None], 0
-            for name in matrix.linears:
-                outputs, inputs, reads, *_ = linears[name]
-                own = weights[first + outputs.places][:, inputs.places]
-                tensors[f"{name}.weight"] = own * gain if reads == RESIDUAL else own
-                if matrix.has_bias:
-                    tensors[f"{name}.bias"] = vectors[f"{joined}.bias"][first + outputs.places]
-                first += outputs.device_length
+            weights = matrix.format.unpack(units) * vectors[f"{joined}.scale"][:, None]
+            for name, own in split_matrix(matrix, linears, weights).items():
+                tensors[f"{name}.weight"] = own * gain if linears[name].reads == RESIDUAL else own
+            if matrix.has_bias:
+                biases = split_matrix(matrix, linears, vectors[f"{joined}.bias"])
+                tensors |= {f"{name}.bias": own for name, own in biases.items()}
     return tensors
