@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import pyslang
+
 from twinmac.export.verilog import write_design
 from twinmac.host.tools import run_tool
 
@@ -41,23 +43,26 @@ class Design:
         test.write("dut", self.folder / "tb")
         return run_testbench(self.folder, f"+stalls={stalls}")
 
-    def primitives(self, kind):
+    def module(self, name):
+        return (self.folder / "rtl" / f"{name}.v").read_text(encoding="utf-8")
+
+    def primitives(self, kind, within="dut"):
         """The parameters and connections of each instance, however often its module is used."""
-        verilog = (self.folder / "rtl" / "dut.v").read_text(encoding="utf-8")
-        modules = dict(re.findall(r"^module (\w+)(.*?)^endmodule", verilog, re.M | re.S))
-
-        def within(module):
-            for name, ports in re.findall(
-                r"^  (\w+) (.*?\n  \);)", _cells(modules[module]), re.M | re.S
-            ):
-                if name == kind:
-                    yield dict(re.findall(r"^    \.(\w+)\((.*)\),?$", ports, re.M))
-                elif name in modules:
-                    yield from within(name)
-
-        return list(within("dut"))
+        found = []
+        for name, pins in re.findall(
+            r"^    (\w+) (?:#|\w+ )\(\n(.*?)^    \);", self.module(within), re.M | re.S
+        ):
+            if name == kind:
+                found.append(dict(re.findall(r"^ {8}\.(\w+)\((.*?)\),?$", pins, re.M | re.S)))
+            elif name.startswith("dut_"):
+                found += self.primitives(kind, name)
+        return found
 
 
-def _cells(module):
-    """Only the lines of a module's instances."""
-    return "\n".join(re.findall(r"^  \w+ (?:#|\S+ +)\($|^    \..*|^  \).*", module, re.M))
+def slang_errors(paths):
+    """What slang, which is strict about the standard, says of a design."""
+    compilation = pyslang.ast.Compilation()
+    for path in paths:
+        compilation.addSyntaxTree(pyslang.syntax.SyntaxTree.fromFile(str(path)))
+    errors = [it for it in compilation.getAllDiagnostics() if it.isError()]
+    return pyslang.DiagnosticEngine.reportAll(compilation.sourceManager, errors[:5])

@@ -4,17 +4,20 @@ import io
 import json
 import shutil
 from contextlib import redirect_stdout
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from twinmac.cli import main
 from twinmac.errors import TwinmacError
+from twinmac.export.bundles.engine import write_engine
 from twinmac.export.synth import GUIDELINES, MAX_LOGIC_LEVELS, Resources, Synthesis, synthesise
 from twinmac.export.timing import Crossing
 from twinmac.export.verilog import write_design
 from twinmac.rtl.blocks.scaler import Scaler, ScalerConfig
 from twinmac.rtl.gemv.dot_product import DotProduct
+from twinmac.spec.config import GemmConfig
 
 
 def twinmac(capsys, *arguments):
@@ -99,6 +102,21 @@ def test_a_loop_of_logic_is_refused(tmp_path):
         synthesise(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("top", "listed", "cause"),
+    [
+        ("a", "rtl/gone.v", "no such Verilog file"),
+        ("a", "script.ys", "no such Verilog file"),
+        ("a; stat", "a.v", "is no Verilog name"),
+    ],
+)
+def test_a_file_list_names_only_verilog_that_is_there(tmp_path, top, listed, cause):
+    for name, text in {f"{top}.f": listed, "script.ys": "stat", "a.v": ""}.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(TwinmacError, match=cause):
+        synthesise(tmp_path)
+
+
 def test_the_command_prints_shares_and_the_worst_paths(capsys, known_folder):
     code, printed, _ = twinmac(capsys, known_folder)
     assert code == 0
@@ -109,9 +127,9 @@ def test_the_command_prints_shares_and_the_worst_paths(capsys, known_folder):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["sfu"], "use one of dual-mac, scaler, gemm, gemv, npu"),
+        (["l2"], "use one of dual-mac, scaler, array, gemm, gemv, post-process, sfu, npu"),
         (["scaler", "--hardware", "tiny"], "--hardware is no parameter of scaler"),
-        ([Path(__file__).parent], "holds 0 Verilog files"),
+        ([Path(__file__).parent], "holds 0 designs"),
         ([Path(__file__).parent, "--hardware", "tiny"], "leave out --hardware"),
     ],
 )
@@ -155,6 +173,19 @@ def npu():
 def test_the_kv260_npu_leaves_room_to_place_and_route(npu):
     assert npu["fits"] and npu["lut"] <= 85_000 and npu["dsp"] <= 1232
     assert all(npu[name] <= most for name, most in GUIDELINES.items())
+
+
+def test_a_smaller_gemm_is_smaller(npu, tmp_path):
+    """The NPU's own has no AXI ports, so it is a little less than the 32 × 32 bundle."""
+    usages = [npu["units"]["matrix.gemm"]]
+    for size in (16, 8):
+        write_engine(GemmConfig(size, size, size), folder := tmp_path / str(size))
+        report = synthesise(folder)
+        assert report.logic_levels <= 4 and report.missing_registers == []
+        usages.append(vars(report.total))
+    for larger, smaller in pairwise(usages):
+        assert all(smaller[it] < larger[it] for it in ("lut", "lut_memory", "ff", "dsp"))
+        assert smaller["bram36"] <= larger["bram36"]
 
 
 def test_no_memory_of_the_npu_turns_into_flip_flops(npu):

@@ -21,7 +21,7 @@ def mac(tmp_path_factory):
 
 def test_d1_one_dsp_holds_both_weights_a_guard_of_19_zeros_apart(mac):
     (dsp,) = mac.primitives("DSP48E2")
-    assert ", 19'h00000, " in dsp["A"]
+    assert ", 19'd0, " in dsp["A"]
 
 
 def test_d1_and_correction_1_all_65536_operand_triples_are_exact_at_one_a_clock(mac):

@@ -42,12 +42,12 @@ def test_m3_sixteen_rows_take_tiles_as_fast_as_their_lines_arrive(full):
 
 def test_m2_and_correction_3_each_column_is_two_cascades_of_16(full):
     pes = [dsp for dsp in full.primitives("DSP48E2") if dsp["CEA2"] == "load"]
-    modes = [Mode(int(dsp["OPMODE"].split("h")[1], 16)) for dsp in pes]
+    modes = [Mode(int(dsp["OPMODE"].split("d")[1])) for dsp in pes]
     assert Counter(modes) == {Mode.M_PLUS_C: 32 * 2, Mode.M_PLUS_PCIN: 32 * 2 * 15}
 
 
 def test_m5_every_dsp_has_its_m_register(full):
-    assert [dsp["MREG"] for dsp in full.primitives("DSP48E2")] == ["32'd1"] * (1024 + 64)
+    assert [dsp["MREG"] for dsp in full.primitives("DSP48E2")] == ["1"] * (1024 + 64)
 
 
 def test_m3_passes_follow_every_max_of_rows_and_half_the_width_clocks(tmp_path):

@@ -62,17 +62,13 @@ def test_v2_each_activation_gives_a_table_of_its_16_products():
 
 
 def test_v2_and_correction_4_the_lanes_have_no_multiplier(full):
-    verilog = (full.folder / "rtl" / "dut.v").read_text(encoding="utf-8")
-    lanes = re.findall(r"^module \w+lanes_\d+\(.*?^endmodule", verilog, re.M | re.S)
-    assert lanes
-    for lane in lanes:
-        assert "DSP48E2" not in lane
-        assert set(re.findall(r" \* (\S+);", lane)) <= {"5'h10"}  # the pitch of a table's entries
+    lanes = re.sub("//.*", "", full.module("dut_lanes"))
+    assert "DSP48E2" not in lanes and " * " not in lanes and "low_table_7_3" in lanes
 
 
 def test_v3_each_tree_begins_with_16_dsps_that_only_add(full):
     kinds = Counter((dsp["OPMODE"], dsp["USE_MULT"]) for dsp in full.primitives("DSP48E2"))
-    adders, scalers = (f"9'h{mode.value:03x}" for mode in (Mode.AB_PLUS_C, Mode.M_PLUS_C))
+    adders, scalers = (f"9'd{mode.value}" for mode in (Mode.AB_PLUS_C, Mode.M_PLUS_C))
     assert kinds == {(adders, '"NONE"'): 4 * 16, (scalers, '"MULTIPLY"'): 4}
 
 

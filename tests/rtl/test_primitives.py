@@ -47,12 +47,16 @@ def test_a_model_refuses_what_it_does_not_model(tmp_path, primitive):
     write_design(design, "dut", tmp_path, ports)
     late = "reg late = 0; always @(negedge clk) late <= !late;\n"
     verilog = (
-        (tmp_path / "rtl" / "dut.v").read_text().replace(f"  {primitive} ", f"{late}{primitive} ")
+        (tmp_path / "rtl" / "dut.v").read_text().replace(f"    {primitive} ", f"{late}{primitive} ")
     )
 
     def simulate(text):
         (tmp_path / "all.v").write_text(BENCH + text)
-        run_tool("iverilog", ["-g2012", "-o", "all.vvp", "all.v", "-y", "primitives"], tmp_path)
+        run_tool(
+            "iverilog",
+            ["-g2012", "-o", "all.vvp", "all.v", "-y", "primitives", "-y", "rtl"],
+            tmp_path,
+        )
         run_tool("vvp", ["-n", "all.vvp"], tmp_path)
 
     simulate(verilog)

@@ -14,8 +14,11 @@ from twinmac.errors import TwinmacError
 class BlockName(str, enum.Enum):
     DUAL_MAC = "dual-mac"
     SCALER = "scaler"
+    SYSTOLIC_ARRAY = "array"
     GEMM = "gemm"
     GEMV = "gemv"
+    POST_PROCESS = "post-process"
+    SFU = "sfu"
     NPU = "npu"
 
 
@@ -39,7 +42,8 @@ def _integer(panel: str, text: str, *names: str) -> Any:
     )
 
 
-_MAC, _SCALER, _GEMM, _GEMV = "dual-mac", "scaler", "gemm and npu", "gemv and npu"
+_MAC, _SCALER, _ARRAY = "dual-mac and array", "scaler", "array, gemm and npu"
+_GEMM, _GEMV, _LANES = "gemm and npu", "gemv and npu", "gemv, npu, post-process and sfu"
 Number = int | None
 
 
@@ -50,7 +54,7 @@ def verilog(
     name: Annotated[str, typer.Option(help="Put before the name of every module.")] = "",
     weight_bits: Annotated[Number, _option(_MAC, "Width of each weight (4).")] = None,
     activation_bits: Annotated[Number, _option(_MAC, "Width of the activation (8).")] = None,
-    depth: Annotated[Number, _option(_MAC, "Most operands in a sum (all that fit).")] = None,
+    depth: Annotated[Number, _option("dual-mac", "Most operands in a sum (all that fit).")] = None,
     input_bits: Annotated[Number, _option(_SCALER, "Width of data_in (16).")] = None,
     s_bits: Annotated[Number, _option(_SCALER, "Width of the first scale (18).")] = None,
     s_fraction_bits: Annotated[Number, _option(_SCALER, "Its fraction bits (12).")] = None,
@@ -61,12 +65,12 @@ def verilog(
     live: Annotated[bool | None, _option(_SCALER, "Make the scales input ports.", "--live")] = None,
     low: Annotated[Number, _integer(_SCALER, "The least result (0).")] = None,
     high: Annotated[Number, _integer(_SCALER, "The greatest result (65535).")] = None,
-    width: Annotated[Number, _option(_GEMM, "Columns of an array, two channels each.")] = None,
-    height: Annotated[Number, _option(_GEMM, "Rows of an array.")] = None,
-    cascade: Annotated[Number, _option(_GEMM, "DSPs in one P cascade.")] = None,
+    width: Annotated[Number, _option(_ARRAY, "Columns of an array, two channels each.")] = None,
+    height: Annotated[Number, _option(_ARRAY, "Rows of an array.")] = None,
+    cascade: Annotated[Number, _option(_ARRAY, "DSPs in one P cascade.")] = None,
     arrays: Annotated[Number, _option(_GEMM, "Arrays, which share the weights.")] = None,
     cores: Annotated[Number, _option(_GEMV, "GEMV cores.")] = None,
-    lanes: Annotated[Number, _option(_GEMV, "Lanes in a core.")] = None,
+    lanes: Annotated[Number, _option(_LANES, "Lanes of a GEMV core, or values a clock.")] = None,
     adders: Annotated[str | None, _option(_GEMV, "The trees' first stage: dsp or fabric.")] = None,
     hardware: Annotated[
         str | None, _option("gemm, gemv and npu", "A preset or TOML file (kv260).")
@@ -83,20 +87,26 @@ def verilog(
     options = {k: v for k, v in context.params.items() if v is not None and k not in common}
 
     from twinmac.export.bundles.bundle import bundle_files, top_name
+    from twinmac.export.file_list import replacing_design, require_module_name
     from twinmac.host.outputs import writing_folder
 
-    with writing_folder(output, bundle_files(top_name(block.name.lower(), name))) as folder:
+    require_module_name(top := top_name(block.name.lower(), name))
+    with replacing_design(output, top), writing_folder(output, bundle_files(top)) as folder:
         summary = write_block(block, options, folder, name)
     print(f"{summary}\nWritten to {output}; `make` in its tb/ runs the testbench.", file=sys.stderr)
 
 
 def write_block(block: BlockName, options: dict[str, Any], folder: Path, name: str) -> str:
+    from twinmac.export.bundles.array import write_array
     from twinmac.export.bundles.dual_mac import write_dual_mac
     from twinmac.export.bundles.engine import write_engine
     from twinmac.export.bundles.npu import write_npu_bundle
+    from twinmac.export.bundles.post_process import write_post_process
     from twinmac.export.bundles.scaler import write_scaler
+    from twinmac.export.bundles.sfu import write_sfu
     from twinmac.rtl.blocks.dual_mac import DualMacConfig
     from twinmac.rtl.blocks.scaler import ScalerConfig
+    from twinmac.rtl.standalone import ArrayConfig
     from twinmac.spec.config import LOGIC_MHZ, GemmConfig, GemvConfig, require_npu_width
     from twinmac.spec.hardware_file import load_hardware
 
@@ -106,6 +116,9 @@ def write_block(block: BlockName, options: dict[str, Any], folder: Path, name: s
     known = {
         BlockName.DUAL_MAC: [*given(DualMacConfig)],
         BlockName.SCALER: [*given(ScalerConfig)],
+        BlockName.SYSTOLIC_ARRAY: [*given(ArrayConfig)],
+        BlockName.POST_PROCESS: ["lanes"],
+        BlockName.SFU: ["lanes"],
         BlockName.GEMM: [*given(GemmConfig), "hardware", "post_process"],
         BlockName.GEMV: [*given(GemvConfig), "hardware", "post_process"],
         BlockName.NPU: [*given(GemmConfig), *given(GemvConfig), "hardware"],
@@ -119,11 +132,17 @@ def write_block(block: BlockName, options: dict[str, Any], folder: Path, name: s
         if options.get("live") and options.keys() & {"s", "r"}:
             raise TwinmacError("--live makes the scales ports: leave out --s and --r")
         return write_scaler(ScalerConfig(**options), folder, name)
+    if block is BlockName.POST_PROCESS:
+        return write_post_process(folder, name, **options)
+    if block is BlockName.SFU:
+        return write_sfu(folder, name, **options)
 
     base = load_hardware(options.get("hardware", "kv260"))
     if block is BlockName.NPU and "width" in options:
         require_npu_width(options["width"])
     options.setdefault("cascade", min(base.gemm.cascade, options.get("height", base.gemm.height)))
+    if block is BlockName.SYSTOLIC_ARRAY:
+        return write_array(ArrayConfig(**options), folder, name)
     gemm, gemv = replace(base.gemm, **given(GemmConfig)), replace(base.gemv, **given(GemvConfig))
     if block is BlockName.NPU:
         return write_npu_bundle(replace(base, gemm=gemm, gemv=gemv), folder, name)

@@ -10,11 +10,6 @@ CONSTANT = 0
 """The net of every pin that is tied off."""
 
 
-def _plain(name: str) -> str:
-    """Without the number that Amaranth adds to make it unique."""
-    return name.partition("$")[0]
-
-
 class _Module:
     """One module of Yosys's JSON. Its nets are numbered from 2, and constants are strings."""
 
@@ -28,11 +23,9 @@ class _Module:
         ranked = sorted(
             (name in self.ports, len(net["bits"]), name)
             for name, net in self._nets.items()
-            if name[0].isalpha() and not name.startswith("port_")
+            if name[0].isalpha() and not name.startswith("unused")
         )
-        return {
-            bit: _plain(name) for *_, name in reversed(ranked) for bit in self._nets[name]["bits"]
-        }
+        return {bit: name for *_, name in reversed(ranked) for bit in self._nets[name]["bits"]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +103,7 @@ class Netlist:
                 for pin, bits in cell["connections"].items()
             }
             if cell["type"] in self._modules:
-                # An instance without a name is part of its parent.
-                inner = path if name.startswith("U$") else (*path, _plain(name))
-                yield from self._flatten(self._modules[cell["type"]], inner, pins)
+                yield from self._flatten(self._modules[cell["type"]], (*path, name), pins)
             else:
                 is_input = {pin: way == "input" for pin, way in cell["port_directions"].items()}
                 inputs = {pin: bits for pin, bits in pins.items() if is_input[pin]}

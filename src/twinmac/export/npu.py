@@ -5,10 +5,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from twinmac.host.cache import cached, source_digest
+from twinmac.host.outputs import files
 from twinmac.host.progress import progress
 from twinmac.spec.config import Hardware
 
-_SOURCES = ("spec/*.py", "rtl/**/*.py", "rtl/**/*.v", "export/npu.py", "export/verilog.py")
+_SOURCES = ("spec/*.py", "rtl/**/*.py", "rtl/**/*.v", "export/npu.py", "export/verilog/*.py")
 
 
 def npu_key(hardware: Hardware, name: str = "", stops_idle: bool = False) -> str:
@@ -17,8 +18,12 @@ def npu_key(hardware: Hardware, name: str = "", stops_idle: bool = False) -> str
     return f"{hardware.hash:08x}-{source_digest(_SOURCES, *settings)}"
 
 
+def npu_summary(hardware: Hardware) -> str:
+    return f"the whole accelerator, configuration hash {hardware.hash:08x}"
+
+
 def write_npu(hardware: Hardware, folder: Path, name: str = "", stops_idle: bool = False) -> None:
-    """Write `rtl/npu.v` and `primitives/`. A `name` is put before every module's.
+    """Write what `write_design` does. A `name` is put before every module's.
 
     `stops_idle` is for the simulator alone: it adds gates that stop the clocks of idle units.
     """
@@ -30,8 +35,12 @@ def write_npu(hardware: Hardware, folder: Path, name: str = "", stops_idle: bool
 
         with progress("Generating the NPU's Verilog (once)"):
             top, platform = f"{name}_npu" if name else "npu", stops_idle and StopsIdleClocks()
-            write_design(Npu(hardware), top, entry, platform=platform or None)
+            write_design(
+                Npu(hardware), top, entry, platform=platform or None, summary=npu_summary(hardware)
+            )
 
     entry = cached("verilog", npu_key(hardware, name, stops_idle), generate)
-    for part in entry.iterdir():
-        shutil.copytree(part, folder / part.name, dirs_exist_ok=True)
+    for path in files(entry):
+        copy = folder / path.relative_to(entry)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)

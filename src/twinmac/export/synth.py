@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,7 @@ from typing import Any
 
 from twinmac.errors import TwinmacError
 from twinmac.export import timing
+from twinmac.export.file_list import listed_files, require_module_name
 from twinmac.export.netlist import Netlist
 from twinmac.host.tools import run_tool
 
@@ -182,24 +184,27 @@ def _script(top: str) -> list[str]:
     ]
 
 
-def run_yosys(verilog: Path) -> dict[str, Any]:
-    """Map a file, whose top module has its name, to UltraScale+ primitives.
+def run_yosys(top: str, sources: Sequence[Path]) -> dict[str, Any]:
+    """Map a design to UltraScale+ primitives.
 
     The hierarchy is kept, so each distinct module is mapped once. Nothing is optimised across
     modules, which makes the counts err on the high side.
     """
-    script = "; ".join(_script(verilog.stem))
+    require_module_name(top)
+    arguments = ["-q", "-q", "-p", "; ".join(_script(top)), *(path.absolute() for path in sources)]
     with TemporaryDirectory() as folder:
-        run_tool("yosys", ["-q", "-q", "-p", script, verilog.resolve()], Path(folder))
+        run_tool("yosys", arguments, Path(folder))
         return json.loads((Path(folder) / "netlist.json").read_bytes())
 
 
 def synthesise(folder: Path) -> Synthesis:
-    """The report on the design in `folder/rtl`, as `twinmac verilog` writes it."""
-    sources = sorted(folder.glob("rtl/*.v"))
-    if len(sources) != 1:
+    """The report on the design that `folder/TOP.f` lists, or that is all in `folder/rtl/TOP.v`."""
+    designs = sorted(folder.glob("*.f")) or sorted(folder.glob("rtl/*.v"))
+    if len(designs) != 1:
         raise TwinmacError(
-            f"{folder / 'rtl'} holds {len(sources)} Verilog files: "
+            f"{folder} holds {len(designs)} designs: "
             "give a folder that `twinmac verilog` wrote one block to"
         )
-    return analyse(run_yosys(sources[0]), sources[0].stem)
+    top = designs[0].stem
+    sources = listed_files(folder, top) if designs[0].suffix == ".f" else designs
+    return analyse(run_yosys(top, sources), top)

@@ -221,7 +221,7 @@ def crossings(netlist: Netlist) -> list[Crossing]:
         for cell, target, nets in captures:
             for net in nets if target != source else ():
                 if (levels := depths.levels(net)) is not None:
-                    kind = "synchroniser" if cell.name.endswith("synchroniser") else "static"
+                    kind = "synchroniser" if "synchroniser" in cell.name else "static"
                     kind = "gate" if trees[target] == clock else kind
                     found[names[source], names[target], kind][net] = levels
     return [Crossing(*key, len(it), max(it.values())) for key, it in sorted(found.items())]

@@ -7,6 +7,7 @@ from amaranth import Mux, signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from twinmac.errors import require_choice
 from twinmac.spec.instruction import ARGUMENTS, ORDERING, Format
 from twinmac.spec.isa import MAX_GROUPS, MAX_INSTRUCTIONS, MAX_ROUNDS
 from twinmac.spec.layout import LANES, LINE_BYTES, WORD_BYTES
@@ -36,6 +37,11 @@ def instruction_layout(form: Format) -> data.StructLayout:
     """
     fields = {f.name: f.valid[1].bit_length() for f in form.offsets if f not in ORDERING}
     return data.StructLayout({**fields, "index": INDEX_BITS})
+
+
+def require_lanes(lanes: int) -> None:
+    """The NPU's SFU and post-process take a word a clock. By themselves they may be narrower."""
+    require_choice("lanes", lanes, (LANES // 4, LANES // 2, LANES))
 
 
 def flag(instruction: Any, bit: int) -> Any:

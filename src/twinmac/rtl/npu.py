@@ -17,7 +17,7 @@ from twinmac.rtl.control.registers import AxiLite, Registers
 from twinmac.rtl.interfaces import INDEX_BITS
 from twinmac.rtl.matrix.feed import Feed
 from twinmac.rtl.matrix.unit import MatrixUnit
-from twinmac.rtl.memory.axi import AxiRead, AxiWrite
+from twinmac.rtl.memory.axi import OUTSTANDING, AxiRead, AxiWrite
 from twinmac.rtl.memory.l2 import L2
 from twinmac.rtl.memory.ports import DdrPorts
 from twinmac.rtl.memory.store import StoreUnit
@@ -28,6 +28,12 @@ from twinmac.rtl.sfu.unit import Sfu
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import Unit
 from twinmac.spec.program import Fault
+
+_MASTER = (
+    "PROTOCOL AXI4, MAX_BURST_LENGTH 16, SUPPORTS_NARROW_BURST 0, "
+    f"NUM_READ_OUTSTANDING {OUTSTANDING}, NUM_WRITE_OUTSTANDING {OUTSTANDING}"
+)
+"""What Vivado cannot tell from a bus's ports. Any one of them may carry it."""
 
 
 def _prefixed(prefix: str, members: Any) -> dict[str, Any]:
@@ -49,6 +55,9 @@ class Npu(Component):
         for port in range(hardware.memory.ports):
             members |= _prefixed(f"m{port}_axi_", {**AxiRead.members, **AxiWrite.members})
         super().__init__(members)
+        self.s_axi_araddr.attrs["X_INTERFACE_PARAMETER"] = "PROTOCOL AXI4LITE"
+        for port in range(hardware.memory.ports):
+            getattr(self, f"m{port}_axi_araddr").attrs["X_INTERFACE_PARAMETER"] = _MASTER
 
     def _expose(self, m: Module, prefix: str, bus: Any) -> None:
         for name, member in bus.signature.members.items():

@@ -1,16 +1,27 @@
 """Matmuls for the testbenches, with the results that `spec.interpreter` defines."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from twinmac.export.bundles.testbench import Transfer, pack, split, with_last
+from twinmac.rtl.standalone.matmul_jobs import job_layout
 from twinmac.spec.interpreter import requantise, rescale, value
 from twinmac.spec.isa import MatmulFlags, Output
 from twinmac.spec.layout import BLOCK, GROUP
 from twinmac.spec.numbers import MAX_GROUP_EXPONENT, to_bf16
 from twinmac.spec.weights import INT4
+
+REQUANT = {"requant_shift": 6, "requant_s": 2867, "requant_r": 700_001}
+"""These spread the results of `Matmul.random` over INT8."""
+
+
+def _by_block(values: NDArray[Any], lanes: int) -> NDArray[Any]:
+    """`[rows, channels]` in the order of the streams: `[beats, lanes]`."""
+    return values.reshape(len(values), -1, BLOCK).transpose(1, 0, 2).reshape(-1, lanes)
 
 
 @dataclass(frozen=True)
@@ -76,3 +87,23 @@ class Matmul:
         if self.output != Output.INT8:
             return self.sums() if self.output == Output.RAW else self.scaled()
         return requantise(value(self.scaled()), self.requant_shift, self.requant_s, self.requant_r)
+
+    def job(self, post_process: bool) -> int:
+        fields = vars(self) | dict(zip(("rows", "blocks", "tiles"), self.shape, strict=True))
+        layout = job_layout(post_process)
+        return pack([fields[name] for name, _ in layout], [field.width for _, field in layout])
+
+    def sum_words(self, lanes: int) -> list[int]:
+        return split(_by_block(self.sums(), lanes).tobytes(), 8 * lanes)
+
+    def post_process_transfers(self, lanes: int) -> Iterator[Transfer]:
+        """What the post-process takes beside the sums, and what it gives."""
+        tables = np.broadcast_arrays(self.channel_scales, self.biases, self.token_scales[:, None])
+        scales, biases, tokens = (_by_block(table, lanes) for table in tables)
+        for beat in np.hstack([scales, biases, tokens[:, :1]]):
+            yield "constants", (int.from_bytes(beat.tobytes(), "little"),)
+        words = split(_by_block(self.results(), lanes).tobytes(), 2 * lanes)
+        yield from with_last("results", [(word,) for word in words])
+        if self.flags & MatmulFlags.findemax:
+            for largest in (_by_block(self.scaled(), lanes) & 0x7FFF).max(axis=1):
+                yield "largest", (largest,)

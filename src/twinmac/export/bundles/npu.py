@@ -8,7 +8,7 @@ import numpy as np
 from twinmac.export.bundles.bundle import complete_bundle, render, top_name
 from twinmac.export.bundles.matmul import Matmul
 from twinmac.export.bundles.testbench import split, write_vectors
-from twinmac.export.npu import write_npu
+from twinmac.export.npu import npu_summary, write_npu
 from twinmac.rtl.memory.axi import BEAT_BITS, BEAT_BYTES, AxiRead, AxiWrite
 from twinmac.spec import registers
 from twinmac.spec.config import Hardware
@@ -102,6 +102,7 @@ class _NpuTest:
 
 def write_npu_bundle(hardware: Hardware, folder: Path, name: str = "") -> str:
     write_npu(hardware, folder, name)
-    summary = f"the whole accelerator, configuration hash {hardware.hash:08x}"
+    top = top_name("npu", name)
     clocks = {"core_clk": hardware.clocks.core_mhz, "aclk": hardware.clocks.axi_mhz}
-    return complete_bundle(top_name("npu", name), folder, summary, _NpuTest(hardware), clocks)
+    complete_bundle(top, folder, _NpuTest(hardware), clocks)
+    return f"{top}: {npu_summary(hardware)}"

@@ -1,12 +1,16 @@
 """Self-checking Verilog testbenches, and their vectors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from twinmac.export.bundles.bundle import render
+from twinmac.rtl.standalone.axi_stream import NEVER_STALLS, Streams
 from twinmac.spec.layout import ceil_div
+
+Transfer = tuple[str, tuple[Any, ...]]
+"""A stream's name without its `s_axis_` or `m_axis_`, and a value for each of its payload ports."""
 
 
 def write_vectors(path: Path, values: Iterable[int], bits: int) -> None:
@@ -76,3 +80,25 @@ class StreamTest:
         for stream in streams:
             words = (pack(value, stream.fields.values()) for value in stream.values)
             write_vectors(folder / f"{top}_{stream.name}.hex", words, stream.bits)
+
+
+def with_last(name: str, values: Sequence[tuple[Any, ...]]) -> Iterator[Transfer]:
+    """A job's transfers on a stream that has `tlast`."""
+    for count, value in enumerate(values, 1):
+        yield name, (*value, count == len(values))
+
+
+def axi_stream_test(streams: Streams, transfers: Sequence[Transfer]) -> StreamTest:
+    """For an `AxiStreamBlock`."""
+    sources, sinks = [], []
+    for port, pins in streams.items():
+        direction, _, name = port.split("_")
+        stream = Stream(
+            name,
+            {f"{port}_{pin}": bits for pin, bits in pins.items()},
+            [values for stream_name, values in transfers if stream_name == name],
+            valid=f"{port}_tvalid",
+            ready=None if port in NEVER_STALLS else f"{port}_tready",
+        )
+        (sources if direction == "s" else sinks).append(stream)
+    return StreamTest(sources, sinks, clock="aclk", reset="aresetn")

@@ -3,15 +3,17 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from jinja2 import Environment, StrictUndefined
 
 from twinmac.errors import TwinmacError, require_range
 from twinmac.export import OUTPUTS_SCRIPT
+from twinmac.export.file_list import listed_files
 from twinmac.export.kit.wrapper import wrapper_ports
 from twinmac.export.npu import write_npu
 from twinmac.export.synth import XCK26
-from twinmac.host.outputs import files, remove, writing_folder
+from twinmac.host.outputs import files, writing_folder
 from twinmac.spec import board, registers
 from twinmac.spec.config import Hardware
 from twinmac.spec.program import Fault
@@ -39,10 +41,8 @@ def write_kit(hardware: Hardware, folder: Path, core_mhz: float | None = None) -
     with writing_folder(
         folder, [*names, "rtl/npu.v", "fallback/npu.v", OUTPUTS_SCRIPT.name, *_BUILT]
     ) as kit:
-        write_npu(hardware.fallback, kit)
-        (kit / "rtl").rename(kit / "fallback")
-        write_npu(hardware, kit)
-        remove(kit / "primitives")  # Vivado has the real ones.
+        _write_as_one_file(hardware.fallback, kit / "fallback" / "npu.v")
+        _write_as_one_file(hardware, kit / "rtl" / "npu.v")
         shutil.copyfile(OUTPUTS_SCRIPT, kit / OUTPUTS_SCRIPT.name)
         fill = _filler(hardware, core_mhz, (kit / "rtl" / "npu.v").read_text(encoding="utf-8"))
         for name, source in names.items():
@@ -52,13 +52,22 @@ def write_kit(hardware: Hardware, folder: Path, core_mhz: float | None = None) -
         (kit / "board" / "install.sh").chmod(0o755)
 
 
+def _write_as_one_file(hardware: Hardware, path: Path) -> None:
+    """The NPU's modules, the top first. Vivado has the real primitives."""
+    with TemporaryDirectory() as scratch:
+        write_npu(hardware, Path(scratch))
+        modules = [it.read_text(encoding="utf-8") for it in listed_files(Path(scratch), "npu")]
+    path.parent.mkdir()
+    path.write_text("\n".join(modules), encoding="utf-8")
+
+
 def _filler(hardware: Hardware, core_mhz: float, verilog: str) -> Callable[[str], str]:
     values = {
         "hardware": hardware,
         "board": board,
         "registers": registers,
         "Fault": Fault,
-        "ports": wrapper_ports(verilog, hardware.memory.ports),
+        "ports": wrapper_ports(verilog),
         "core_mhz": [core_mhz, *(mhz for mhz in _FALLBACKS_MHZ if mhz < core_mhz)],
     }
     templates = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)

@@ -76,10 +76,13 @@ def _normalise(p: Pipeline, keep: int) -> None:
         p.clock(mantissa=shifted, zeros=Cat(count, p.zeros))
 
 
-def _round(p: Pipeline, biased: Any, zero: Any) -> None:
-    """`p.result` is `rn` of `p.negative`, the normalised `p.mantissa` and the exponent `biased`."""
+def _round(p: Pipeline, zero: Any) -> None:
+    """`p.result` is `rn` of `p.negative` and `p.mantissa`, which was normalised by `p.zeros`.
+
+    Before that, its top bit had the biased exponent `p.biased + 1`.
+    """
     rounded = round_half_even(p.mantissa, len(p.mantissa) - MANTISSA_BITS)
-    p.clock(rounded=rounded, field=(biased - 1).as_signed(), zero=zero)
+    p.clock(rounded=rounded, field=p.biased - p.zeros, zero=zero)
     # The leading one adds 1 to the field again, or 2 where the rounding carried.
     field, carried = p.field, p.rounded[-1]
     packed = Cat(fraction(p.rounded), field + p.rounded[FRACTION_BITS:])
@@ -93,12 +96,18 @@ def _multiply(p: Pipeline, name: str, a: Any, b: Any) -> None:
 
 
 def _round_product(p: Pipeline, factors: int, bias: int) -> None:
-    """Round `p.product`, of so many normalised mantissas, whose exponent is `p.biased − bias`."""
+    """Wait for `p.product`, of so many normalised mantissas, and round it.
+
+    It was begun a clock ago, and its exponent is `p.biased − bias`.
+    """
+    # Half way, so that the exponent never waits long enough to become shift LUTs.
+    p.wait(Multiplier.latency - 2)
+    p.clock(biased=p.biased - (bias - factors + 2))
     kept = MANTISSA_BITS + factors
     sticky = Cat(p.product[:-kept].any(), p.product[-kept:])
     zeros, mantissa = _shift_out_zeros(sticky, 1, factors, len(sticky))
-    p.clock(mantissa=mantissa, zeros=zeros, biased=p.biased - (bias - factors + 1))
-    _round(p, p.biased - p.zeros, p.zero)
+    p.clock(mantissa=mantissa, zeros=zeros)
+    _round(p, p.zero)
 
 
 def exceeds(a: Any, b: Any) -> Value:
@@ -159,7 +168,7 @@ class Add(Component):
         total = Cat(Const(1), p.large.shift_left(self._GUARD_BITS)) + Cat(p.differ, small)
         p.clock(mantissa=total[1:][: self._SUM_BITS])
         _normalise(p, self._SUM_BITS)
-        _round(p, p.biased - p.zeros + 1, ~p.mantissa[-1])
+        _round(p, ~p.mantissa[-1])
         p.finish(self.latency, (self.o, p.result))
         return p.m
 
@@ -177,7 +186,6 @@ class Multiply(Component):
         _multiply(p, "product", Cat(fraction(a), 1), Cat(fraction(b), 1))
         zero = (exponent(a) == 0) | (exponent(b) == 0)
         p.clock(negative=sign(a) ^ sign(b), biased=exponent(a) + exponent(b), zero=zero)
-        p.wait(Multiplier.latency - 1)
         _round_product(p, 2, BIAS)
         p.finish(self.latency, (self.o, p.result))
         return p.m
@@ -205,7 +213,6 @@ class Rescale(Component):
 
         _multiply(p, "product", p.mantissa, p.scales)
         p.clock(biased=p.biased - p.zeros, zero=p.zero | ~p.mantissa[-1])
-        p.wait(Multiplier.latency - 1)
         _round_product(p, 3, BIAS - (SUM_BITS - 1 - self.fraction_bits))
         p.finish(self.latency, (self.o, p.result))
         return p.m

@@ -7,6 +7,7 @@ from amaranth import Cat, Module, Signal, Value
 from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks.component import Component
+from twinmac.rtl.blocks.names import add_numbered, name_of
 
 _SLICE_BITS = 64
 
@@ -25,27 +26,28 @@ class _Copy(Component):
         return m
 
 
-def local_copy(m: Module, value: Value) -> Value:
+def local_copy(m: Module, value: Value, name: str = "") -> Value:
     """`value`, a clock later, from a register that serves this caller alone."""
-    m.submodules += (copy := _Copy(len(value)))
+    add_numbered(m, f"{name or name_of(value)}_copy", copy := _Copy(len(value)))
     m.d.comb += copy.i.eq(value)
     return copy.o
 
 
-def capture(m: Module, enable_next: Value, register: Value, value: Value) -> None:
-    """`register` takes `value` in each clock after one with `enable_next`."""
+def capture(m: Module, name: str, enable_next: Value, register: Value, value: Value) -> None:
+    """`register` takes `value` in each clock after one with `enable_next`, which is `name`."""
     for low in range(0, len(register), 2 * _SLICE_BITS):
         part = slice(low, low + 2 * _SLICE_BITS)
-        with m.If(local_copy(m, enable_next)):
+        with m.If(local_copy(m, enable_next, name)):
             m.d.sync += register[part].eq(value[part])
 
 
 def choose(m: Module, name: str, index: Value, options: Sequence[Value]) -> Value:
     """A register that takes `options[index]`, or else zero. `index` comes a clock before them."""
-    slices = []
-    for low in range(0, max(map(len, options)), _SLICE_BITS):
-        select = local_copy(m, index)
-        chosen = Signal(_SLICE_BITS, name=name, reset_less=True)
+    slices, bits = [], max(map(len, options))
+    for low in range(0, bits, _SLICE_BITS):
+        its_name = f"{name}_from_{low}" if bits > _SLICE_BITS else name
+        select = local_copy(m, index, f"{its_name}_select")
+        chosen = Signal(_SLICE_BITS, name=its_name, reset_less=True)
         m.d.sync += chosen.eq(0)
         for way, option in enumerate(options):
             if len(option) > low:

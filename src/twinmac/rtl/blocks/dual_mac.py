@@ -194,7 +194,7 @@ class DualMac(Component):
             pe.addend.eq(delay(m, correction, pe.addend_delay)),
         ]
 
-        done = delay(m, self.accumulate_done, pe.latency, reset=True)
+        done = delay(m, self.accumulate_done, pe.latency, name="done", reset=True)
         high, low = packing.separate(pe.p)
         m.d.sync += self.valid.eq(done)
         with m.If(done):

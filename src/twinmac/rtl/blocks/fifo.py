@@ -1,5 +1,6 @@
 """FIFOs in LUT memory. Their `ready` and `valid` are registers, so they cut long paths."""
 
+from itertools import pairwise
 from typing import Any
 
 from amaranth import Module, Mux, Signal, Value
@@ -12,13 +13,16 @@ from twinmac.rtl.blocks.component import Component
 from twinmac.rtl.blocks.crossing import synchronise
 from twinmac.rtl.blocks.streams import fire
 
-_SLOT_BITS = 128
+_SLICES = 16
+"""Of LUT memory, that share their pointers. A slice holds 32 × 14 bits, or 64 × 7."""
 
 
-def lut_memory(m: Module, shape: Any, depth: int, *, write_domain: str = "sync") -> tuple[Any, Any]:
+def lut_memory(
+    m: Module, name: str, shape: Any, depth: int, *, write_domain: str = "sync"
+) -> tuple[Any, Any]:
     """The write port and the asynchronous read port of a new LUT memory."""
     memory = Memory(shape=shape, depth=depth, init=[], attrs={"ram_style": "distributed"})
-    m.submodules += memory
+    m.submodules[name] = memory
     return memory.write_port(domain=write_domain), memory.read_port(domain="comb")
 
 
@@ -35,16 +39,16 @@ class Level(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        level = Signal(range(self.depth + 1))
-        # Both outcomes are ready beforehand, so `push` and `pop` pass through one LUT.
+        count = Signal(range(self.depth + 1))
+        # Both outcomes are ready beforehand, and `pop` reaches only the registers' enable.
         with m.If(self.push != self.pop):
             m.d.sync += [
-                level.eq(Mux(self.push, level + 1, level - 1)),
-                self.any.eq(self.push | (level != 1)),
-                self.room.eq(self.pop | (level != self.depth - 1)),
+                count.eq(Mux(self.push, count + 1, count - 1)),
+                self.any.eq(self.push | (count != 1)),
+                self.room.eq(~self.push | (count != self.depth - 1)),
             ]
         if self.slack:
-            m.d.sync += self.has_slack.eq(level < self.depth - self.slack - 1)
+            m.d.sync += self.has_slack.eq(count < self.depth - self.slack - 1)
         return m
 
 
@@ -57,8 +61,9 @@ class _Slots(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        write, read = lut_memory(m, len(self.i), self.depth, write_domain=self.i_domain)
-        tail, head = (Signal(exact_log2(self.depth), attrs={"keep": "true"}) for _ in range(2))
+        write, read = lut_memory(m, "slots", len(self.i), self.depth, write_domain=self.i_domain)
+        tail = Signal(exact_log2(self.depth), attrs={"keep": "true"})
+        head = Signal.like(tail)
         m.d.comb += [write.en.eq(self.push), write.addr.eq(tail), write.data.eq(self.i)]
         m.d.comb += [read.addr.eq(head), self.o.eq(read.data)]
         with m.If(self.push):
@@ -71,9 +76,10 @@ class _Slots(Component):
 def _add_slots(m: Module, fifo: Any, i_domain: str = "sync", o_domain: str = "sync") -> None:
     """Carry the payload from `fifo.i` to `fifo.o`."""
     i, o = Value.cast(fifo.i.payload), Value.cast(fifo.o.payload)
-    starts = range(0, max(len(i) - _SLOT_BITS // 2, 1), _SLOT_BITS)
-    for low, high in zip(starts, [*starts[1:], len(i)], strict=True):
-        m.submodules[f"slots_{low}"] = slots = _Slots(high - low, fifo.depth, i_domain, o_domain)
+    bits = _SLICES * (14 if fifo.depth <= 32 else 7)
+    starts = range(0, max(len(i) - bits // 2, 1), bits)
+    for index, (low, high) in enumerate(pairwise([*starts, len(i)])):
+        m.submodules[f"slots_{index}"] = slots = _Slots(high - low, fifo.depth, i_domain, o_domain)
         m.d.comb += [slots.push.eq(fire(fifo.i)), slots.i.eq(i[low:high])]
         m.d.comb += [slots.pop.eq(fire(fifo.o)), o[low:high].eq(slots.o)]
 
@@ -111,11 +117,12 @@ class CrossingFifo(Component):
         self.i_domain, self.o_domain = i_domain, o_domain
         super().__init__({"i": In(stream.Signature(shape)), "o": Out(stream.Signature(shape))})
 
-    def _pointer(self, m: Module, domain: str, step: Value) -> tuple[Value, Value]:
+    def _pointer(self, m: Module, name: str, domain: str, step: Value) -> tuple[Value, Value]:
         """A pointer in Gray code, and the code that it will have after this clock."""
         bits = exact_log2(self.depth) + 1
-        gray = Signal(bits)
-        ahead, gray_ahead = Signal(bits, init=1), Signal(bits, init=1)
+        gray = Signal(bits, name=f"{name}_gray")
+        ahead = Signal(bits, name=f"{name}_ahead", init=1)
+        gray_ahead = Signal(bits, name=f"{name}_gray_ahead", init=1)
         further = (ahead + 1)[:bits]
         with m.If(step):
             m.d[domain] += [
@@ -128,10 +135,10 @@ class CrossingFifo(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         _add_slots(m, self, self.i_domain, self.o_domain)
-        tail_gray, next_tail = self._pointer(m, self.i_domain, fire(self.i))
-        head_gray, next_head = self._pointer(m, self.o_domain, fire(self.o))
-        seen_tail = synchronise(m, tail_gray, self.o_domain)
-        one_lap_on = synchronise(m, head_gray, self.i_domain) ^ 3 << len(head_gray) - 2
+        tail_gray, next_tail = self._pointer(m, "tail", self.i_domain, fire(self.i))
+        head_gray, next_head = self._pointer(m, "head", self.o_domain, fire(self.o))
+        seen_tail = synchronise(m, tail_gray, self.o_domain, "tail")
+        one_lap_on = synchronise(m, head_gray, self.i_domain, "head") ^ 3 << len(head_gray) - 2
         m.d[self.i_domain] += self.i.ready.eq(
             Mux(fire(self.i), next_tail != one_lap_on, tail_gray != one_lap_on)
         )

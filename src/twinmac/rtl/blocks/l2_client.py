@@ -23,7 +23,7 @@ def one_at_a_time(m: Module, unit: Any, start: Value, walking: Value) -> Value:
     Returns whether it will be ready in the next clock.
     """
     idle, write = Signal(init=1, name="idle"), unit.write
-    written = write.idle & ~write.valid & ~delay(m, write.valid, reset=True)
+    written = write.idle & ~write.valid & ~delay(m, write.valid, name="wrote", reset=True)
     idle_next = idle & ~unit.instruction.valid | unit.done
     m.d.comb += unit.instruction.ready.eq(idle)
     m.d.sync += [

@@ -20,10 +20,12 @@ class Pipeline:
 
     Reading `pipeline.name` gives that value at the present stage, through as many registers as
     have passed since it was made. So no delay is counted by hand.
+
+    The register of `name` at stage 3 is `name_s3`, after any `prefix` that tells pipelines apart.
     """
 
-    def __init__(self, m: Module, **inputs: Any) -> None:
-        self.m, self.clocks = m, 0
+    def __init__(self, m: Module, prefix: str = "", /, **inputs: Any) -> None:
+        self.m, self.clocks, self._prefix = m, 0, prefix and f"{prefix}_"
         # The delays have a module of their own, so that reading one under `m.If` does not gate it.
         m.submodules += (delays := Module())
         self._delays = delays
@@ -41,11 +43,12 @@ class Pipeline:
 
     def clock(self, **values: Any) -> None:
         """Register values, and move on one stage."""
-        self.wait(1, **{name: _later(self.m, value, name) for name, value in values.items()})
+        self.wait(1)
+        self.put(**{name: self._later(self.m, value, name) for name, value in values.items()})
 
     def beside(self, block: Any, name: str, **inputs: Any) -> None:
         """Feed the named ports of a new block. Its one output is `name`, after its `latency`."""
-        self.m.submodules[name] = block
+        self.m.submodules[f"to_{name}"] = block
         self.m.d.comb += [getattr(block, port).eq(value) for port, value in inputs.items()]
         (output,) = (port for port, m in block.signature.members.items() if m.flow == Out)
         self._values[name] = getattr(block, output), self.clocks + block.latency
@@ -59,8 +62,8 @@ class Pipeline:
         """Combine a power of two of values, one level of a tree in each stage."""
         while len(values) > 1:
             pairs = zip(values[::2], values[1::2], strict=True)
-            values = [delay(self.m, pair(a, b), name=name) for a, b in pairs]
             self.wait(1)
+            values = [self._later(self.m, pair(*it), f"{name}_{at}") for at, it in enumerate(pairs)]
         self.put(**{name: values[0]})
 
     def finish(self, latency: int, *outputs: tuple[Any, Any]) -> None:
@@ -71,12 +74,13 @@ class Pipeline:
     def __getattr__(self, name: str) -> Any:
         value, made = self._values[name]
         assert made <= self.clocks, f"{name} is not ready yet"
-        value = _later(self._delays, value, name, self.clocks - made)
+        value = self._later(self._delays, value, name, self.clocks - made)
         self.put(**{name: value})
         return value.value if isinstance(value, WithReset) else value
 
-
-def _later(m: Module, value: Any, name: str, clocks: int = 1) -> Any:
-    if isinstance(value, WithReset):
-        return WithReset(delay(m, value.value, clocks, name=name, reset=True))
-    return delay(m, value, clocks, name=name)
+    def _later(self, m: Module, value: Any, name: str, clocks: int = 1) -> Any:
+        """`value`, which is from so many `clocks` ago, at the present stage."""
+        name = f"{self._prefix}{name}_s{self.clocks}"
+        if isinstance(value, WithReset):
+            return WithReset(delay(m, value.value, clocks, name=name, reset=True))
+        return delay(m, value, clocks, name=name)

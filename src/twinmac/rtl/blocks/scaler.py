@@ -102,8 +102,8 @@ class Scaler(Component):
         super().__init__(
             {
                 "data_in": In(signed(config.input_bits)),
-                "valid_in": In(1),
                 **(scales if config.live else {}),
+                "valid_in": In(1),
                 "data_out": Out(shape_of(config.low, config.high)),
                 "valid_out": Out(1),
             }

@@ -71,7 +71,7 @@ class Walker(Component):
         # A loop moves when all the loops inside it are in their last round.
         moves = [advance & Cat(lasts[loop + 1 :]).all() for loop in range(self.loops)]
         # While it is idle it keeps loading the job on offer.
-        idle = local_copy(m, idle_next)
+        idle = local_copy(m, idle_next, "idle")
         for loop, last in enumerate(lasts):
             count = f"count_{loop}"
             left = Signal.like(job[count], name=f"left_{loop}", reset_less=True)
@@ -89,11 +89,14 @@ class Walker(Component):
 
         for index in range(self.addresses):
             base, strides = new[f"base_{index}"], job[f"strides_{index}"]
-            idle = local_copy(m, idle_next)
+            idle = local_copy(m, idle_next, f"idle_{index}")
             with m.If(idle):
                 m.d.sync += strides.eq(new[f"strides_{index}"])
             # origins[i] is the address at which the present round of loop i began.
-            origins = [Signal.like(base, name="origin", reset_less=True) for _ in lasts]
+            origins = [
+                Signal.like(base, name=f"origin_{index}_{loop}", reset_less=True)
+                for loop in range(self.loops)
+            ]
             onward = [origin + strides[loop] for loop, origin in enumerate(origins)]
             for loop, origin in enumerate(origins):
                 with m.If(idle):

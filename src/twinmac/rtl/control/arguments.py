@@ -41,7 +41,9 @@ class Arguments(Component):
         m.submodules.arbiter = arbiter = BankArbiter(len(self.reads), banks=1)
         number = arbiter.row[0][: len(write.number)]
         stored = crossing_ram(m, "axi", write.enable, write.number, write.value, number)
-        counts = delay(m, number.any() & (number <= delay(m, write.last)), BlockRom.latency)
+        counts = delay(
+            m, number.any() & (number <= delay(m, write.last)), BlockRom.latency, name="counts"
+        )
         value = delay(m, Mux(counts, stored, 0), name="value")
 
         for index, (port, asking) in enumerate(zip(self.reads, arbiter.addresses, strict=True)):
@@ -59,7 +61,13 @@ class Arguments(Component):
                 asking.payload.eq(numbers.o.payload),
                 numbers.o.ready.eq(asking.ready),
                 values.i.valid.eq(
-                    delay(m, arbiter.granted[index], 2 + BlockRom.latency, reset=True)
+                    delay(
+                        m,
+                        arbiter.granted[index],
+                        2 + BlockRom.latency,
+                        name=f"answered_{index}",
+                        reset=True,
+                    )
                 ),
                 values.i.payload.eq(value),
             ]

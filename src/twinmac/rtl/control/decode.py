@@ -75,17 +75,24 @@ class Decoder(Component):
     def _look_up(self, m: Module, header: Any) -> list[Signal]:
         """Each dynamic field's argument. The last is asked for first, and moves down the chain."""
         number, value = self.arguments.number, self.arguments.value
-        asking, answered = Signal(len(SELECTORS)), Signal(len(SELECTORS))
+        asking = Signal(len(SELECTORS))
+        answered = Signal(len(SELECTORS))
         m.d.sync += asking.eq(Cat(self.start, asking))
         named = Signal(8, reset_less=True)
         for asks, selector in zip(asking, reversed(SELECTORS), strict=True):
             with m.If(asks):
                 m.d.sync += named.eq(getattr(header, selector.name))
         # There are fewer of them than may be in flight, so the port is always ready.
-        m.d.comb += [number.valid.eq(delay(m, asking.any(), 2, reset=True)), value.ready.eq(1)]
+        m.d.comb += [
+            number.valid.eq(delay(m, asking.any(), 2, name="asks", reset=True)),
+            value.ready.eq(1),
+        ]
         m.d.sync += number.payload.eq(named + Mux(named >= PLAIN_ARGUMENTS, self.frame, 0))
 
-        chain = [Signal(8 * size, name="argument", reset_less=True) for size in DYNAMIC_BYTES]
+        chain = [
+            Signal(8 * size, name=f"argument_{index}", reset_less=True)
+            for index, size in enumerate(DYNAMIC_BYTES)
+        ]
         with m.If(self.start):
             m.d.sync += answered.eq(1)
         with m.If(value.valid):
@@ -94,16 +101,18 @@ class Decoder(Component):
                 to.eq(source) for to, source in zip(chain, [value.payload, *chain], strict=False)
             ]
         complete = value.valid & answered[-1]
-        m.d.comb += self.done.eq(delay(m, complete, 1 + self.CHECK_CLOCKS, reset=True))
+        m.d.comb += self.done.eq(
+            delay(m, complete, 1 + self.CHECK_CLOCKS, name="checked", reset=True)
+        )
         return chain
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         header, at = _fields(isa.MATMUL, self.bits), 8 * DYNAMIC_OFFSET_BYTES
         parts = [self.bits[:at]]
-        for argument in self._look_up(m, header):
+        for index, argument in enumerate(self._look_up(m, header)):
             field, at = self.bits[at : at + len(argument)], at + len(argument)
-            parts.append(delay(m, (field + argument)[: len(field)], name="dynamic"))
+            parts.append(delay(m, (field + argument)[: len(field)], name=f"dynamic_{index}"))
         bits = Cat(parts, self.bits[at:])
 
         can_end = []
@@ -111,7 +120,7 @@ class Decoder(Component):
             WAITS, WAITED_FOR, [*self.waits, self.stream_after], strict=True
         ):
             m.d.sync += out.eq(getattr(header, wait.name) + self.repeated[unit])
-            can_end.append(delay(m, out <= self.dispatched[unit]))
+            can_end.append(delay(m, out <= self.dispatched[unit], name=f"{wait.name}_can_end"))
 
         for form in isa.ALL_FORMATS:
             fields, out = _fields(form, bits), getattr(self, form.name)
@@ -119,7 +128,8 @@ class Decoder(Component):
             m.d.comb += [out[name].eq(getattr(fields, name)) for name, _ in out.shape()]
             opcodes = [op for op, its_form in isa.FORMATS.items() if its_form is form]
             rules = [fields.opcode.matches(*opcodes), *_limits(form, fields)]
-            holds = [delay(m, rule) for rule in (*rules, *self._rules(form, out))]
+            rules += self._rules(form, out)
+            holds = [delay(m, rule, name=f"{form.name}_rule_{n}") for n, rule in enumerate(rules)]
             m.d.sync += getattr(self, f"is_{form.name}").eq(Cat(holds, can_end).all())
         return m
 

@@ -108,19 +108,21 @@ class Dispatcher(Component):
         is_matrix = new.is_matmul | new.is_load
         wanted = dict.fromkeys(("matrix", "stream", "feed"), is_matrix)
         wanted |= {"vector": new.is_vector, "store": new.is_store}
-        has_room = delay(m, Cat(queue.i.ready for queue in queues.values()).all())
+        has_room = delay(m, Cat(queue.i.ready for queue in queues.values()).all(), name="has_room")
         known = Cat(is_matrix, new.is_vector, new.is_store, new.is_loop & counter.may_enter).any()
-        error = delay(m, self.program.instruction.error)
-        at_end = delay(m, self.index == self.length, reset=True)
+        error = delay(m, self.program.instruction.error, name="error")
+        at_end = delay(m, self.index == self.length, name="at_end", reset=True)
 
-        waiting, decoded, read = Signal(init=1), Signal(), self.program.read
+        waiting = Signal(init=1)
+        decoded = Signal()
+        read = self.program.read
         accepts = decoded & known & ~error & has_room
-        m.d.comb += new.start.eq(delay(m, read, Fetch.latency - 1, reset=True))
+        m.d.comb += new.start.eq(delay(m, read, Fetch.latency - 1, name="start", reset=True))
         m.d.sync += [
             read.eq(waiting & self.program.present & ~at_end),
             waiting.eq(
                 waiting & ~(self.program.present & ~at_end)
-                | delay(m, counter.advance, counter.latency, reset=True)
+                | delay(m, counter.advance, counter.latency, name="advanced", reset=True)
             ),
             decoded.eq(new.done | decoded & ~accepts),
             counter.advance.eq(accepts),
@@ -129,7 +131,10 @@ class Dispatcher(Component):
             *(queue.i.valid.eq(accepts & wanted[name]) for name, queue in queues.items()),
         ]
 
-        caught_up = Cat(delay(m, finished[unit] == new.dispatched[unit]) for unit in Unit)
+        caught_up = Cat(
+            delay(m, finished[unit] == new.dispatched[unit], name=f"{unit.name.lower()}_caught_up")
+            for unit in Unit
+        )
         m.d.sync += self.complete.eq(at_end & caught_up.all())
         return m
 

@@ -64,12 +64,13 @@ class Fetch(Component):
             program.instruction.eq(ring.read_data),
         ]
 
-        asked, asking = Signal(INDEX_BITS + 1), Signal()
+        asked = Signal(INDEX_BITS + 1)
+        asking = Signal()
         limit = delay(m, program.index + (AHEAD - _PER_BURST), name="limit")
-        address = delay(m, self.address_lines + asked)
-        has_more = delay(m, (asked < self.length) & (asked <= limit), reset=True)
+        address = delay(m, self.address_lines + asked, name="address")
+        has_more = delay(m, (asked < self.length) & (asked <= limit), name="has_more", reset=True)
         sent = asking & self.bursts.ready
-        just_sent = delay(m, sent, reset=True)
+        just_sent = delay(m, sent, name="just_sent", reset=True)
         with m.If(sent):
             m.d.sync += [asked.eq(asked + _PER_BURST), asking.eq(0)]
         with m.Elif(has_more & ~just_sent):

@@ -39,12 +39,13 @@ class ProgramCounter(Component):
     def elaborate(self, platform: Any) -> Module:
         m, new = Module(), self.loop
         loop: Any = Signal.like(new, reset_less=True)
-        inside, is_first = Signal(), Signal()
+        inside = Signal()
+        is_first = Signal()
         last = Signal(INDEX_BITS, reset_less=True)
         new_last = delay(m, self.index + new.body, name="new_last")
         m.d.sync += self.may_enter.eq(~inside & (new_last < self.length))
 
-        in_body = [Signal(range(MAX_BODY + 1), name="in_body") for _ in Unit]
+        in_body = [Signal(range(MAX_BODY + 1), name=f"{it.name.lower()}_in_body") for it in Unit]
         with m.If(self.advance & self.enters):
             m.d.sync += [loop.eq(new), last.eq(new_last), self.frame.eq(new.frame)]
             m.d.sync += [inside.eq(1), is_first.eq(1), *(count.eq(0) for count in in_body)]

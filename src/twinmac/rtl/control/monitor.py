@@ -63,7 +63,7 @@ class Monitor(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         state = self.state
-        go = synchronise(m, state.go, "sync")
+        go = synchronise(m, state.go, "sync", "go")
         warm_up = Signal(WARM_UP_CLOCKS)
         m.d.sync += [
             warm_up.eq(Cat(1, warm_up) & go.replicate(len(warm_up))),
@@ -77,27 +77,32 @@ class Monitor(Component):
 
         begins = go & ~warm_up[0]
         for name, counter in zip(COUNTERS, state.counters, strict=True):
-            counts = delay(m, self.running & (self.events[name] & ~self.reset | (name == "cycles")))
-            with m.If(local_copy(m, begins)):
+            counts = delay(
+                m,
+                self.running & (self.events[name] & ~self.reset | (name == "cycles")),
+                name=f"counts_{name}",
+            )
+            with m.If(local_copy(m, begins, f"clear_{name}")):
                 m.d.sync += counter.eq(0)
             with m.Elif(counts):
                 m.d.sync += counter.eq(counter + 1)
 
         quiet_clocks = Signal(32)
         m.d.sync += quiet_clocks.eq(quiet_clocks + 1)
-        with m.If(delay(m, self.moving | self.reset)):
+        with m.If(delay(m, self.moving | self.reset, name="moved")):
             m.d.sync += quiet_clocks.eq(0)
-        stalled = delay(m, quiet_clocks > state.watchdog)
+        stalled = delay(m, quiet_clocks > state.watchdog, name="stalled")
 
         oldest = Signal(INDEX_BITS, init=-1)
-        for suspect in self.suspects:
-            earlier = Signal(INDEX_BITS)
+        for number, suspect in enumerate(self.suspects):
+            earlier = Signal(INDEX_BITS, name=f"oldest_to_{number}")
             m.d.sync += earlier.eq(oldest)
             with m.If(suspect.valid & (suspect.index < oldest)):
                 m.d.sync += earlier.eq(suspect.index)
             oldest = earlier
 
-        fault, index = Signal.like(state.fault), Signal(INDEX_BITS)
+        fault = Signal.like(state.fault)
+        index = Signal(INDEX_BITS)
         m.d.sync += [fault.eq(Mux(stalled, Fault.STALL, Fault.NONE)), index.eq(oldest)]
         for kind, source in zip(self.kinds, self.faults, strict=True):
             valid, its_index = delay(m, source.valid), delay(m, source.index)

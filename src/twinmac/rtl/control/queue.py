@@ -39,7 +39,8 @@ class Queue(Component):
         m = Module()
         m.submodules.ram = ram = BlockRam(self.entry, DEPTH)
         m.submodules.level = level = Level(DEPTH)
-        first, has_first = ram.read_data, Signal()
+        first = ram.read_data
+        has_first = Signal()
         m.d.comb += [
             self.i.ready.eq(level.room),
             ram.write_enable.eq(fire(self.i)),
@@ -55,9 +56,11 @@ class Queue(Component):
             m.d.sync += [ram.read_address.eq(ram.read_address + 1), has_first.eq(1)]
 
         pairs = zip(self.finished, first.waits, strict=True)
-        met = Cat(delay(m, finished >= wait) for finished, wait in pairs).all()
+        met = Cat(
+            delay(m, finished >= wait, name=f"met_{n}") for n, (finished, wait) in enumerate(pairs)
+        ).all()
         waiting = Signal()
-        with m.If(delay(m, ram.read_enable, ram.latency, reset=True)):
+        with m.If(delay(m, ram.read_enable, ram.latency, name="fetched", reset=True)):
             m.d.sync += waiting.eq(1)
         with m.If(waiting):
             m.d.sync += [waiting.eq(~met), self.o.valid.eq(met), self.blocked.eq(~met)]

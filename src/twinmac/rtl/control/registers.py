@@ -83,12 +83,14 @@ class Registers(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        bus, state, busy = self.bus, self.state, Signal()
+        bus = self.bus
+        state = self.state
+        busy = Signal()
 
         m.d.comb += bus.wready.eq(bus.awready)
         m.d.sync += bus.awready.eq(bus.awvalid & bus.wvalid & ~bus.awready & ~bus.bvalid)
         m.d.sync += bus.bvalid.eq(bus.awready | bus.bvalid & ~bus.bready)
-        word, value = delay(m, bus.awaddr[2:]), delay(m, bus.wdata)
+        word, value = delay(m, bus.awaddr[2:], name="word"), delay(m, bus.wdata, name="value")
 
         def written(name: str) -> Value:
             register = REGISTERS[name]
@@ -129,7 +131,9 @@ class Registers(Component):
             self.arguments.last.eq(plain["last_argument"]),
         ]
 
-        control = delay(m, Mux(written("control"), value[: len(Control)], 0), reset=True)
+        control = delay(
+            m, Mux(written("control"), value[: len(Control)], 0), name="control", reset=True
+        )
         aborted = self._run(m, control, busy)
         self._read(
             m,
@@ -147,14 +151,17 @@ class Registers(Component):
 
     def _run(self, m: Module, control: Value, busy: Value) -> Value:
         """Start, end and abort runs. Returns whether the last was aborted."""
-        state, aborted, waited = self.state, Signal(), Signal(32)
-        started, ended = (synchronise(m, level, "sync") for level in (state.started, state.ended))
-        too_long = delay(m, waited > state.watchdog)
+        state = self.state
+        aborted = Signal()
+        waited = Signal(32)
+        started = synchronise(m, state.started, "sync", "started")
+        ended = synchronise(m, state.ended, "sync", "ended")
+        too_long = delay(m, waited > state.watchdog, name="too_long")
         # The core must have seen `go` low, and been reset, before it sees it high again.
-        settled = delay(m, waited[5:].any() & ~started & ~ended)
+        settled = delay(m, waited[5:].any() & ~started & ~ended, name="settled")
         with m.If(control & Control.ACKNOWLEDGE):
             m.d.sync += self.irq.eq(0)
-        with m.FSM():
+        with m.FSM(name="run"):
             with m.State("idle"):
                 with m.If((control & Control.START).any() & self.quiet):
                     m.d.sync += [state.go.eq(1), busy.eq(1), self.irq.eq(0), aborted.eq(0)]
@@ -172,11 +179,12 @@ class Registers(Component):
         return aborted
 
     def _ticks(self, m: Module) -> dict[str, Value]:
-        core_ticks, axi_ticks = Signal(32, reset_less=True), Signal(32, reset_less=True)
-        tick = synchronise(m, self.state.tick, "sync")
+        core_ticks = Signal(32, reset_less=True)
+        axi_ticks = Signal(32, reset_less=True)
+        tick = synchronise(m, self.state.tick, "sync", "tick")
         m.d.sync += [
             axi_ticks.eq(axi_ticks + 1),
-            core_ticks.eq(core_ticks + (tick & ~delay(m, tick))),
+            core_ticks.eq(core_ticks + (tick & ~delay(m, tick, name="last_tick"))),
         ]
         return {"core_ticks": core_ticks, "axi_ticks": axi_ticks}
 
@@ -189,6 +197,7 @@ class Registers(Component):
         m.d.sync += bus.rvalid.eq(bus.arready | bus.rvalid & ~bus.rready)
         answer: Any = 0
         for offset, value in by_offset.items():
-            answer |= Mux(delay(m, bus.araddr[2:] == offset >> 2, name="is_read"), value, 0)
+            is_read = delay(m, bus.araddr[2:] == offset >> 2, name=f"reads_0x{offset:03x}")
+            answer |= Mux(is_read, value, 0)
         with m.If(bus.arready):
             m.d.sync += bus.rdata.eq(answer)

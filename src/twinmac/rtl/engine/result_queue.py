@@ -53,7 +53,8 @@ class ResultQueue(Component):
         m.submodules.words = words = Fifo(Sums, _OUTPUT_DEPTH)
 
         position: Any = Signal.like(self.read)
-        ends_row, in_last_row = Signal(), Signal()
+        ends_row = Signal()
+        in_last_row = Signal()
         ends_word = position.index[: exact_log2(self.reads * LANES // BLOCK)].all()
         step = tags.o.valid & promised.room
         m.d.comb += [

@@ -90,8 +90,10 @@ class TileBuffer(Component):
         m = Module()
         m.submodules.held = held = Level(self.depth)
         m.submodules.offered = offered = Level(self.depth)
-        place, line = Signal.like(self.read_place), Signal.like(self.read_line)
-        at_sub_scales, at_last_line = Signal(init=1), Signal()
+        place = Signal.like(self.read_place)
+        line = Signal.like(self.read_line)
+        at_sub_scales = Signal(init=1)
+        at_last_line = Signal()
         arrives = fire(self.lines)
         m.d.comb += [
             self.lines.ready.eq(held.room),

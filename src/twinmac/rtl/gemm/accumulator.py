@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
@@ -34,21 +34,51 @@ def _result_depth(config: GemmConfig) -> int:
     return ROWS_PER_ARRAY * PAIRS // config.width // _banks(config)
 
 
+class _PairRam(Component):
+    """Pairs of sums. They are a little wider than a block RAM, so LUT memory has the rest.
+
+    `read_data` follows `read_enable` and `read_address` by `latency` clocks.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self._block = depth, BlockRam(WIDTH, depth)
+        self.latency = self._block.latency
+        pair = {"write_data": In(2 * SUM.width), "read_data": Out(2 * SUM.width)}
+        super().__init__({**self._block.signature.members, **pair})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        m.submodules.block = block = self._block
+        write, read = lut_memory(m, "top_bits", len(self.write_data) - WIDTH, self.depth)
+        m.d.comb += [
+            *(it.eq(self.write_enable) for it in (write.en, block.write_enable)),
+            *(it.eq(self.write_address) for it in (write.addr, block.write_address)),
+            *(it.eq(self.read_address) for it in (read.addr, block.read_address)),
+            Cat(block.write_data, write.data).eq(self.write_data),
+            block.read_enable.eq(self.read_enable),
+            self.read_data.eq(Cat(block.read_data, delay(m, read.data, self.latency, name="rest"))),
+        ]
+        return m
+
+
 class ColumnAccumulator(Component):
     """Separates a column's two channels, scales each, and adds it to its row's sum.
 
-    `load` takes new sub-scales for the `p` of that clock. The same step comes three times, at the
-    delays after `p` that the class names. `results[2 · bank + channel]` follows `read_address` by
-    `read_latency` clocks.
+    `load` takes new sub-scales for the `p` of that clock. The step's `exponent`, and the step as
+    `recall` and as `store`, follow `p` by `exponent_delay`, `recall_delay` and `store_delay`.
+    `results[2 · bank + channel]` follows `read_address` by `read_latency` clocks.
     """
 
     exponent_delay = 1
-    recall_delay = exponent_delay + ScaledSum.previous_delay
+    add_delay = exponent_delay + ScaledSum.previous_delay
     store_delay = exponent_delay + ScaledSum.latency
     read_latency = 1 + BlockRam.primitive_latency
 
     def __init__(self, config: GemmConfig) -> None:
-        self.config = config
+        self.config, self._depth = config, ROWS_PER_ARRAY * PAIRS // config.width
+        # Every array keeps as many running sums, so a narrow one's are too deep for LUT memory.
+        self._ram = _PairRam(self._depth) if config.width < PAIRS else None
+        self.recall_delay = self.add_delay - (self._ram.latency if self._ram else 0)
         super().__init__(
             {
                 "p": In(P_BITS),
@@ -62,51 +92,62 @@ class ColumnAccumulator(Component):
             }
         )
 
+    def _running_sums(self, m: Module, totals: list[Value]) -> list[Value]:
+        """Stores both channels' `totals`, and gives their sums so far, `add_delay` after `p`."""
+        recall, store = self.recall, self.store
+        recalled, stored = Cat(recall.index, recall.stripe), Cat(store.index, store.stripe)
+        if ram := self._ram:
+            m.submodules.running = ram
+            m.d.comb += [
+                ram.write_enable.eq(store.valid),
+                ram.write_address.eq(stored),
+                ram.write_data.eq(Cat(totals)),
+                ram.read_enable.eq(recall.valid),
+                ram.read_address.eq(recalled),
+            ]
+            return [ram.read_data.word_select(channel, SUM.width) for channel in range(2)]
+        sums = []
+        for channel, total in enumerate(totals):
+            write, read = lut_memory(m, f"running_{channel}", SUM, self._depth)
+            m.d.comb += [write.en.eq(store.valid), write.addr.eq(stored), write.data.eq(total)]
+            m.d.comb += read.addr.eq(recalled)
+            sums.append(read.data)
+        return sums
+
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        config, recall, store = self.config, self.recall, self.store
-        banks = _banks(config)
-        bank, stripe = store.stripe[: exact_log2(banks)], store.stripe[exact_log2(banks) :]
+        config, store = self.config, self.store
         dot = PACKING.sum_shape(config.height)
-        sub_scales = Signal.like(self.sub_scales, reset_less=True)
+        sub_scales = Signal.like(self.sub_scales, name="held_sub_scales", reset_less=True)
         with m.If(self.load):
             m.d.sync += sub_scales.eq(self.sub_scales)
-        read_address = delay(m, self.read_address)
 
-        totals = []
+        adders = [ScaledSum(dot) for _ in range(2)]
+        totals = [adder.total for adder in adders]
+        previous = self._running_sums(m, totals)
+        first = delay(m, self.recall.first, self.add_delay - self.recall_delay, name="first")
         high, low = PACKING.separate(self.p)
-        for channel, lane in enumerate((low, high)):
-            m.submodules[f"sum_{channel}"] = adder = ScaledSum(dot)
-            write, read = lut_memory(m, SUM, ROWS_PER_ARRAY * PAIRS // config.width)
+        for channel, (adder, lane) in enumerate(zip(adders, (low, high), strict=True)):
+            m.submodules[f"sum_{channel}"] = adder
             m.d.comb += [
-                adder.dot.eq(delay(m, lane[: dot.width], name="dot")),
+                adder.dot.eq(delay(m, lane[: dot.width], name=f"dot_{channel}")),
                 adder.sub_scale.eq(sub_scales.word_select(channel, SUB_SCALE.width)),
                 adder.exponent.eq(self.exponent),
-                read.addr.eq(Cat(recall.index, recall.stripe)),
-                adder.previous.eq(read.data),
-                adder.first.eq(recall.first),
-                write.en.eq(store.valid),
-                write.addr.eq(Cat(store.index, store.stripe)),
-                write.data.eq(adder.total),
+                adder.previous.eq(previous[channel]),
+                adder.first.eq(first),
             ]
-            totals.append(adder.total)
 
-        # Two sums are a little wider than a block RAM, so LUT memory has the rest.
-        pair, depth = Cat(totals), _result_depth(config)
+        banks, read_address = _banks(config), delay(m, self.read_address)
+        bank, stripe = store.stripe[: exact_log2(banks)], store.stripe[exact_log2(banks) :]
         for index in range(banks):
-            m.submodules[f"results_{index}"] = block = BlockRam(WIDTH, depth)
-            write, read = lut_memory(m, len(pair) - WIDTH, depth)
-            rest = delay(m, read.data, block.latency, name="rest")
+            m.submodules[f"finished_{index}"] = ram = _PairRam(_result_depth(config))
             m.d.comb += [
-                *(
-                    it.eq(store.valid & store.last & (bank == index))
-                    for it in (write.en, block.write_enable)
-                ),
-                *(it.eq(Cat(store.slot, stripe)) for it in (write.addr, block.write_address)),
-                *(it.eq(read_address) for it in (read.addr, block.read_address)),
-                Cat(block.write_data, write.data).eq(pair),
-                block.read_enable.eq(1),
-                Cat(self.results[2 * index : 2 * index + 2]).eq(Cat(block.read_data, rest)),
+                ram.write_enable.eq(store.valid & store.last & (bank == index)),
+                ram.write_address.eq(Cat(store.slot, stripe)),
+                ram.write_data.eq(Cat(totals)),
+                ram.read_enable.eq(1),
+                ram.read_address.eq(read_address),
+                Cat(self.results[2 * index : 2 * index + 2]).eq(ram.read_data),
             ]
         return m
 
@@ -119,7 +160,8 @@ class ResultAccumulator(Component):
     `read_slot`, `read_latency` clocks on.
     """
 
-    revisit_clocks = ColumnAccumulator.store_delay - ColumnAccumulator.recall_delay + 1
+    revisit_clocks = ColumnAccumulator.store_delay - ColumnAccumulator.add_delay + 1
+    """Block RAM adds up to three, but a narrow array's other stripes take eight or more."""
     read_latency = ColumnAccumulator.read_latency + 1
 
     def __init__(self, config: GemmConfig) -> None:

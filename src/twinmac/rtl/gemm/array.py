@@ -11,7 +11,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Signal, signed
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
@@ -43,15 +43,16 @@ def along_buses(m: Module, values: Sequence[Any], columns: int) -> list[Any]:
 class Column(Component):
     """`height` PEs that add their products to `correction`. Each row's ports are skewed."""
 
-    def __init__(self, config: GemmConfig) -> None:
-        self.config = config
+    def __init__(self, config: GemmConfig, packing: Packing) -> None:
+        self.config, self.packing = config, packing
+        activation = signed(packing.activation_bits)
         super().__init__(
             {
-                "activations": In(ACTIVATION).array(config.height),
-                "weights": In(2 * WEIGHT_BITS).array(config.height),
+                "activations": In(activation).array(config.height),
+                "weights": In(2 * packing.weight_bits).array(config.height),
                 "load": In(1),
-                "correction": In(PACKING.sum_shape(config.height)),
-                "activations_out": Out(ACTIVATION).array(config.height),
+                "correction": In(packing.sum_shape(config.height)),
+                "activations_out": Out(activation).array(config.height),
                 "p": Out(P_BITS),
             }
         )
@@ -59,7 +60,7 @@ class Column(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         height, cascade = self.config.height, self.config.cascade
-        later = Signal(row_skew(height - 1, cascade), reset_less=True)
+        later = Signal(row_skew(height - 1, cascade), name="load_line", reset_less=True)
         wavefront = Cat(self.load, later)
         m.d.sync += later.eq(wavefront)
 
@@ -71,7 +72,7 @@ class Column(Component):
                 accumulation = Accumulation.CASCADE_HEAD
                 addend = above.p if row else self.correction
             m.submodules[f"pe_{row}"] = above = ProcessingElement(
-                PACKING, accumulation, addend.shape()
+                self.packing, accumulation, addend.shape()
             )
             m.d.comb += [
                 above.weights.eq(self.weights[row]),
@@ -93,8 +94,9 @@ class SystolicArray(Component):
     Nothing stalls.
     """
 
-    def __init__(self, config: GemmConfig, weight_lag: int = 0) -> None:
-        self.config, self.weight_lag = config, weight_lag
+    def __init__(self, config: GemmConfig, weight_lag: int = 0, packing: Packing = PACKING) -> None:
+        self.config, self.weight_lag, self.packing = config, weight_lag, packing
+        activation = signed(packing.activation_bits)
         # The first row waits for its weights, and for the correction on its C port.
         correction_latency = exact_log2(config.height) + 1
         self._entry = max(weight_lag, correction_latency - ProcessingElement.addend_delay)
@@ -102,16 +104,16 @@ class SystolicArray(Component):
         self.latency = self._entry + last_row + ProcessingElement.latency
         super().__init__(
             {
-                "activations": In(ACTIVATION).array(config.height),
+                "activations": In(activation).array(config.height),
                 "load": In(1),
-                "weights": In(2 * WEIGHT_BITS).array(HALVES, config.height),
+                "weights": In(2 * packing.weight_bits).array(HALVES, config.height),
                 "p": Out(P_BITS).array(config.width),
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        config = self.config
+        config, packing = self.config, self.packing
         skews = [self._entry + row_skew(row, config.cascade) for row in range(config.height)]
         activations = [delay(m, a, skew) for a, skew in zip(self.activations, skews, strict=True)]
         buses = [
@@ -121,21 +123,23 @@ class SystolicArray(Component):
         load = delay(m, self.load, self._entry)
         tree = Pipeline(m)
         tree.reduce("total", self.activations, operator.add)
-        tree.clock(
-            correction=PACKING.correction(tree.total)[
-                : PACKING.sum_shape(config.height).width
-            ].as_signed()
-        )
+        bits = packing.sum_shape(config.height).width
+        tree.clock(correction=packing.correction(tree.total)[:bits].as_signed())
         tree.wait(self._entry + ProcessingElement.addend_delay - tree.clocks)
 
         for half in range(HALVES):
             passing, passing_load, correction = activations, load, tree.correction
             for index in range(half, config.width, HALVES):
                 if index >= HALVES:
-                    passing = [delay(m, a, _hop(index) - 1) for a in passing]
-                    passing_load = delay(m, passing_load, _hop(index))
-                    correction = delay(m, correction, _hop(index))
-                m.submodules[f"column_{index}"] = column = Column(config)
+                    passing = [
+                        delay(m, a, _hop(index) - 1, name=f"column_{index}_activation_{row}")
+                        for row, a in enumerate(passing)
+                    ]
+                    passing_load = delay(m, passing_load, _hop(index), name=f"column_{index}_load")
+                    correction = delay(
+                        m, correction, _hop(index), name=f"column_{index}_correction"
+                    )
+                m.submodules[f"column_{index}"] = column = Column(config, packing)
                 m.d.comb += [
                     Cat(column.activations).eq(Cat(passing)),
                     Cat(column.weights).eq(Cat(bus[index] for bus in buses)),

@@ -43,14 +43,20 @@ class GemmCore(Component):
     def _dispatch(self, m: Module, tiles: TileBuffer, fetch: Any) -> tuple[list[Any], Any]:
         """For each half, a column's weights and its sub-scales, `_FETCH_LATENCY` after `fetch`."""
         m.d.comb += [tiles.read_place.eq(fetch.place), tiles.read_line.eq(fetch.line)]
-        part, height = delay(m, fetch.part, tiles.latency), self.config.height
-        channels = [Signal(data.ArrayLayout(WEIGHT_BITS, height)) for _ in range(LINE_CHANNELS)]
+        part, height = delay(m, fetch.part, tiles.latency, name="fetched_part"), self.config.height
+        channels = [
+            Signal(data.ArrayLayout(WEIGHT_BITS, height), name=f"channel_{index}")
+            for index in range(LINE_CHANNELS)
+        ]
         for index, channel in enumerate(channels):
             whole = tiles.weights.word_select(index, CHANNEL_BITS)
             m.d.comb += channel.eq(whole.word_select(part, height * WEIGHT_BITS))
         columns = [
-            [delay(m, PACKING.store(high[row], low[row]), name="pair") for row in range(height)]
-            for low, high in zip(channels[::2], channels[1::2], strict=True)
+            [
+                delay(m, PACKING.store(high[row], low[row]), name=f"pair_{half}_{row}")
+                for row in range(height)
+            ]
+            for half, (low, high) in enumerate(zip(channels[::2], channels[1::2], strict=True))
         ]
         return columns, local_copy(m, tiles.sub_scales)
 
@@ -79,28 +85,28 @@ class GemmCore(Component):
 
         # The arrays take a step a clock after the sequencer shows it, once its part is picked.
         paths = [Datapath(config, _FETCH_LATENCY - 1) for _ in self.activations]
-        step, answers = delay(m, sequencer.step, name="step"), []
+        step, answers = delay(m, sequencer.step), []
         for index, path in enumerate(paths):
             m.submodules[f"datapath_{index}"] = DomainRenamer(self.array_domain)(path)
-            word = delay(m, self.activations[index].payload)
+            word = delay(m, self.activations[index].payload, name=f"word_{index}")
             part = word.data.word_select(sequencer.step.part, len(path.activations))
             m.d.comb += [
                 path.step.eq(step),
-                path.activations.eq(delay(m, part, name="part")),
-                path.exponent.eq(local_copy(m, word.exponent)),
+                path.activations.eq(delay(m, part, name=f"part_{index}")),
+                path.exponent.eq(local_copy(m, word.exponent, f"exponent_{index}")),
                 path.weights.eq(Cat(columns)),
                 path.sub_scales.eq(sub_scales),
                 path.read_slot.eq(queue.read.slot),
                 path.read_word.eq(queue.read.index),
             ]
-            answers.append(delay(m, path.sums.as_value(), name="answer"))
+            answers.append(delay(m, path.sums.as_value(), name=f"answer_{index}"))
 
         to_stored, to_answer = 1 + paths[0].latency, Datapath.read_latency + 1
         fills = sequencer.step.valid & sequencer.step.fills
         m.d.comb += [
-            queue.filled.eq(delay(m, fills, to_stored, reset=True)),
-            queue.tag.last_row.eq(delay(m, sequencer.step.last_array, to_stored)),
-            queue.answered.eq(delay(m, queue.reading, to_answer, reset=True)),
-            queue.answer.eq(Array(answers)[delay(m, queue.read.row, to_answer)]),
+            queue.filled.eq(delay(m, fills, to_stored, name="filled", reset=True)),
+            queue.tag.last_row.eq(delay(m, sequencer.step.last_array, to_stored, name="last_row")),
+            queue.answered.eq(delay(m, queue.reading, to_answer, name="answered", reset=True)),
+            queue.answer.eq(Array(answers)[delay(m, queue.read.row, to_answer, name="answer_row")]),
         ]
         return m

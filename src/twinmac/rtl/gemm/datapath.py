@@ -52,7 +52,8 @@ class Datapath(Component):
         m.submodules.accumulator = accumulator = self._accumulator
 
         def taken(name: str, later: int = 0) -> Any:
-            return delay(m, local_copy(m, Value.cast(getattr(self, name))), later, name=name)
+            copy = local_copy(m, Value.cast(getattr(self, name)))
+            return delay(m, copy, later, name=f"{name}_d{1 + later}")
 
         step = self.step.shape()(taken("step"))
         m.d.comb += [
@@ -60,7 +61,7 @@ class Datapath(Component):
             array.load.eq(step.load),
             Cat(array.weights).eq(taken("weights")),
             *(port.eq(p) for port, p in zip(accumulator.p, array.p, strict=True)),
-            accumulator.step.eq(delay(m, step, array.latency, name="step")),
+            accumulator.step.eq(delay(m, step, array.latency, name=f"step_d{1 + array.latency}")),
             accumulator.exponent.eq(taken("exponent", array.latency)),
             Cat(accumulator.sub_scales).eq(taken("sub_scales", array.latency - array.weight_lag)),
             accumulator.read_slot.eq(taken("read_slot")),

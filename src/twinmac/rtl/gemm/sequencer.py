@@ -89,7 +89,8 @@ class Sequencer(Component):
             walker.step.ready.eq(self.tile.valid & ~passes.valid),
             self.tile.ready.eq(walker.step.valid & ~passes.valid & last_part & last_stripe),
         ]
-        first, first_stripe = Signal(init=1), Signal(init=1)
+        first = Signal(init=1)
+        first_stripe = Signal(init=1)
         last = last_tile & last_part
         with m.If(fire(walker.step)):
             m.d.sync += [passes.valid.eq(1), first_stripe.eq(last_stripe)]
@@ -118,19 +119,22 @@ class Sequencer(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         config = self.config
-        running, fetching = Signal(), Signal()
+        running = Signal()
+        fetching = Signal()
         passes = self._passes(m, idle=~running & ~fetching)
 
         # The steps of the present pass.
         now: Any = Signal.like(passes.payload, reset_less=True)
-        index, left = (
-            Signal.like(now.last_index, name=n, reset_less=True) for n in ("index", "left")
-        )
-        opens, closes = Signal(), Signal(reset_less=True)
+        index = Signal.like(now.last_index, reset_less=True)
+        left = Signal.like(now.last_index, reset_less=True)
+        opens = Signal()
+        closes = Signal(reset_less=True)
         may_fetch = Signal(init=1)
         cooling = Signal(self.revisit_clocks - 2)
         needed = Cat(~closes | (array <= now.step.last_array) for array in range(config.arrays))
-        allowed, issue, start = Signal(), Signal(), Signal()
+        allowed = Signal()
+        issue = Signal()
+        start = Signal()
         m.d.comb += [
             allowed.eq(running & (may_fetch | ~opens) & (self.room | ~now.reserves)),
             issue.eq(allowed & (self.present | ~needed).all()),
@@ -174,7 +178,7 @@ class Sequencer(Component):
                 may_fetch.eq(~(issue & opens) | (lines == 1)),
                 releases.eq(now.releases),
                 self.fetch.place.eq(now.place),
-                self.fetch.line.eq(now.step.stripe * lines),
+                self.fetch.line.eq(now.step.stripe.shift_left(exact_log2(lines))),
                 self.fetch.part.eq(now.step.part),
             ]
         with m.Else():

@@ -50,14 +50,15 @@ class Core(Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         step = self.step
-        m.submodules.dot = dot = self._dot
+        m.submodules.dot_product = dot = self._dot
         m.submodules.adder = adder = ScaledSum(dot.dot.shape())
         m.submodules.sums = sums = self._sums
         m.submodules.results = results = self._results
 
         staged = Signal(len(self.word.data), reset_less=True)
-        staged_exponent, exponent = (Signal(EXPONENT, reset_less=True) for _ in range(2))
-        capture(m, self.stage, Cat(staged, staged_exponent), self.word.as_value())
+        staged_exponent = Signal(EXPONENT, reset_less=True)
+        exponent = Signal(EXPONENT, reset_less=True)
+        capture(m, "stage", self.stage, Cat(staged, staged_exponent), self.word.as_value())
         with m.If(step.load):
             m.d.sync += exponent.eq(staged_exponent)
         channels = Array(self.weights.word_select(c, CHANNEL_BITS) for c in range(LINE_CHANNELS))
@@ -66,15 +67,15 @@ class Core(Component):
         m.d.comb += [
             dot.activations.eq(staged.word_select(step.part, len(dot.activations))),
             dot.load.eq(self.next_load),
-            dot.weights.eq(delay(m, weights, name="weights")),
+            dot.weights.eq(delay(m, weights, name="own_weights")),
             adder.dot.eq(dot.dot),
             adder.sub_scale.eq(delay(m, delay(m, sub_scale, name="sub_scale"), dot.latency)),
             adder.exponent.eq(delay(m, exponent, dot.latency)),
         ]
 
-        recall = delay(m, step, self._to_dot + adder.previous_delay - sums.latency)
-        add = delay(m, recall, sums.latency)
-        store = delay(m, add, adder.latency - adder.previous_delay)
+        recall = delay(m, step, self._to_dot + adder.previous_delay - sums.latency, name="recall")
+        add = delay(m, recall, sums.latency, name="add")
+        store = delay(m, add, adder.latency - adder.previous_delay, name="store")
         m.d.comb += [
             sums.read_enable.eq(recall.valid),
             sums.read_address.eq(Cat(recall.channel, recall.line, recall.index)),

@@ -58,7 +58,7 @@ class GemvCores(Component):
         ends_word = Signal()
         m.d.comb += [
             ends_word.eq(queue.reading & read.index[: exact_log2(LANES)].all()),
-            queue.answered.eq(delay(m, ends_word, latency + 1, reset=True)),
+            queue.answered.eq(delay(m, ends_word, latency + 1, name="answered", reset=True)),
         ]
 
     def elaborate(self, platform: Any) -> Module:
@@ -89,13 +89,15 @@ class GemvCores(Component):
             self.starved.eq(sequencer.starved),
         ]
 
-        word = delay(m, l1.o.payload)
+        word = delay(m, l1.o.payload, name="word")
         step = delay(m, sequencer.step, tiles.latency - 1)
         sharing = delay(m, sequencer.sharing, tiles.latency - 1)
         cores = [Core(config) for _ in range(config.cores)]
         for index, core in enumerate(cores):
             m.submodules[f"core_{index}"] = core
-            own: Any = Signal.like(step, name="own_step", reset_less=True)
+            own: Any = Signal.like(
+                step, name=f"step_{index}", reset_less=True, attrs={"keep": "true"}
+            )
             channel = step.channel + Mux(sharing.head_parallel, 0, index)
             active = (index <= sharing.last_core) & (channel < LINE_CHANNELS)
             m.d.sync += [own.eq(step), own.channel.eq(channel), own.valid.eq(step.valid & active)]
@@ -109,9 +111,9 @@ class GemvCores(Component):
             ]
 
         to_stored = tiles.latency + cores[0].latency
-        stored = delay(m, sequencer.sharing, to_stored)
+        stored = delay(m, sequencer.sharing, to_stored, name="stored_sharing")
         m.d.comb += [
-            queue.filled.eq(delay(m, sequencer.fills, to_stored, reset=True)),
+            queue.filled.eq(delay(m, sequencer.fills, to_stored, name="filled", reset=True)),
             queue.tag.sharing.eq(stored),
             queue.tag.last_row.eq(Mux(stored.head_parallel, stored.last_core, 0)),
         ]

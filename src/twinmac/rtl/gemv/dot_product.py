@@ -55,7 +55,7 @@ class DotProduct(Component):
                 total = Signal(P_BITS)
                 m.submodules[f"dsp_{index}"] = dsp(Mode.AB_PLUS_C, a=0, b=left, c=right, p=total)
             else:
-                total = delay(m, (left + right)[: len(left)], ADD_LATENCY, name="pair")
+                total = delay(m, (left + right)[: len(left)], ADD_LATENCY, name=f"pair_{index}")
             pairs.append(total[: len(left)].as_signed())
         tree = Pipeline(m)
         tree.wait(Lanes.latency + ADD_LATENCY)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Const, Module, Signal, Value, signed
+from amaranth import Cat, Module, Mux, Signal, Value, signed
 from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks.choice import local_copy
@@ -12,23 +12,22 @@ from twinmac.rtl.engine.tile_buffer import ACTIVATION, WEIGHT_BITS
 
 PRODUCT = signed(ACTIVATION.width + WEIGHT_BITS)
 _ENTRY = signed(ACTIVATION.width + 2)
-_ENTRY_PITCH = 16
-"""A power of two, so that a digit selects its entry by a shift."""
 
 
-def _look_up(m: Module, build: Value, entries: list[Value], digit: Value) -> Value:
-    """Entry `digit` of a table in registers, which takes `entries` when `build` is high."""
-    table = Signal(len(entries) * _ENTRY_PITCH, reset_less=True)
-    padding = Const(0, _ENTRY_PITCH - _ENTRY.width)
+def _look_up(m: Module, name: str, build: Value, entries: list[Value], digit: Value) -> Value:
+    """0, or entry `digit` from 1 of a table in registers, which takes `entries` on `build`."""
+    table = [Signal(_ENTRY, name=f"{name}_{at + 1}", reset_less=True) for at in range(len(entries))]
     with m.If(build):
-        m.d.sync += table.eq(Cat(Cat(entry, padding) for entry in entries))
-    return table.word_select(digit, _ENTRY_PITCH)[: _ENTRY.width].as_signed()
+        m.d.sync += Cat(table).eq(Cat(entries))
+    return Mux(digit[1], Mux(digit[0], table[2], table[1]), Mux(digit[0], table[0], 0))
 
 
-def _product(m: Module, build: Value, activation: Value, weight: Value) -> Value:
+def _product(m: Module, lane: int, build: Value, activation: Value, weight: Value) -> Value:
     """The table of 16 products is kept as two of four, one for each 2-bit digit of the weight."""
-    zero = Const(0, _ENTRY)
-    once, twice, thrice, minus_once, minus_twice = (Signal(_ENTRY) for _ in range(5))
+    once, twice, thrice, minus_once, minus_twice = (
+        Signal(_ENTRY, name=f"{name}_{lane}")
+        for name in ("once", "twice", "thrice", "minus_once", "minus_twice")
+    )
     m.d.comb += [
         once.eq(activation),
         twice.eq(once.shift_left(1)),
@@ -36,8 +35,8 @@ def _product(m: Module, build: Value, activation: Value, weight: Value) -> Value
         minus_once.eq(-activation),
         minus_twice.eq(minus_once.shift_left(1)),
     ]
-    low = _look_up(m, build, [zero, once, twice, thrice], weight[:2])
-    high = _look_up(m, build, [zero, once, minus_twice, minus_once], weight[2:])
+    low = _look_up(m, f"low_table_{lane}", build, [once, twice, thrice], weight[:2])
+    high = _look_up(m, f"high_table_{lane}", build, [once, minus_twice, minus_once], weight[2:])
     return (low + high.shift_left(2))[: PRODUCT.width]
 
 
@@ -65,6 +64,8 @@ class Lanes(Component):
         build = local_copy(m, self.load)
         for lane, port in enumerate(self.products):
             activation = self.activations.word_select(lane, ACTIVATION.width).as_signed()
-            product = _product(m, build, activation, self.weights.word_select(lane, WEIGHT_BITS))
-            m.d.comb += port.eq(delay(m, product, name="product"))
+            product = _product(
+                m, lane, build, activation, self.weights.word_select(lane, WEIGHT_BITS)
+            )
+            m.d.comb += port.eq(delay(m, product, name=f"product_{lane}"))
         return m

@@ -81,10 +81,13 @@ class Sequencer(Component):
         flags = dict.fromkeys(("first", "last", "releases"), 1)
         fields = {"place": range(TILE_PLACES), "index": range(GEMV_MAX_ROWS), "sharing": Sharing}
         passes: Any = stream.Signature(data.StructLayout(flags | fields)).create()
-        staged, first = Signal(), Signal(init=1)
-        core, index = Signal.like(sharing.last_core), Signal(range(GEMV_MAX_ROWS))
+        staged = Signal()
+        first = Signal(init=1)
+        core = Signal.like(sharing.last_core)
+        index = Signal(range(GEMV_MAX_ROWS))
         allowed = ~staged & self.tile.valid & (self.room | ~last_tile)
-        moves, closes = Signal(), Signal()
+        moves = Signal()
+        closes = Signal()
         m.d.comb += [
             walker.step.ready.eq(allowed & self.present),
             self.take.eq(allowed & walker.step.valid),
@@ -127,14 +130,18 @@ class Sequencer(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        step, unstage = self.step, Signal()
+        step = self.step
+        unstage = Signal()
         passes = self._passes(m, unstage)
         new = passes.payload
 
-        last, releases = Signal(reset_less=True), Signal(reset_less=True)
+        last = Signal(reset_less=True)
+        releases = Signal(reset_less=True)
         stride = Signal(range(LINE_CHANNELS + 1), reset_less=True)
-        last_line, last_part = Signal(), step.part.all()
-        ends_line, ends_pass = Signal(), Signal()
+        last_line = Signal()
+        last_part = step.part.all()
+        ends_line = Signal()
+        ends_pass = Signal()
         m.d.comb += [
             ends_line.eq(step.channel + stride >= LINE_CHANNELS),
             ends_pass.eq(ends_line & last_line & last_part),

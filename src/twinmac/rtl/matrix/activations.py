@@ -53,12 +53,15 @@ class ActivationReader(Component):
         repeats = of_weights(matmul, lambda form: form.tiles * passes)
         m.d.comb += [
             *walker.describe(
-                (matmul.blocks, matmul.groups, repeats, delay(m, rows)),
-                (delay(m, matmul.src_reg + skipped), (0, 1, 0, matmul.src_pitch << port_bits)),
+                (matmul.blocks, matmul.groups, repeats, delay(m, rows, name="rows")),
+                (
+                    delay(m, matmul.src_reg + skipped, name="first_word"),
+                    (0, 1, 0, matmul.src_pitch << port_bits),
+                ),
                 into=jobs.i.payload.walk,
             ),
             jobs.i.payload.index.eq(matmul.index),
-            jobs.i.valid.eq(self.start & delay(m, matmul.rows > self.port)),
+            jobs.i.valid.eq(self.start & delay(m, matmul.rows > self.port, name="has_rows")),
             walker.job.payload.eq(jobs.o.payload.walk),
             walker.job.valid.eq(jobs.o.valid),
             jobs.o.ready.eq(walker.job.ready),

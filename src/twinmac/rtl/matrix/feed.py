@@ -58,7 +58,9 @@ class Feed(Component):
         m.submodules.out = out = Fifo(layout, 16, slack)
 
         # A bit for each unpacker, and none for lines that pass as they are.
-        new, busy, way = self.job.payload, Signal(), Signal(len(unpackers))
+        new = self.job.payload
+        busy = Signal()
+        way = Signal(len(unpackers))
         new_way = Cat(
             Cat(new.format[form.code] for form in it.FORMATS).any() for it in unpackers.values()
         )
@@ -96,9 +98,9 @@ class Feed(Component):
         sources = [self.lines.payload.data, *(it.tiles.payload for it in unpackers.values())]
         line = choose(m, "line", Mux(busy, way, new_way), sources)
         m.d.comb += [
-            out.i.valid.eq(delay(m, valid, reset=True)),
+            out.i.valid.eq(delay(m, valid, name="gives", reset=True)),
             out.i.payload.line.eq(line),
-            out.i.payload.target.eq(delay(m, job.target)),
+            out.i.payload.target.eq(delay(m, job.target, name="target")),
             out.o.ready.eq(Array(port.ready for port in self.targets)[out.o.payload.target]),
         ]
         for target, port in zip(Target, self.targets, strict=True):

@@ -79,8 +79,12 @@ class MatrixUnit(Component):
 
         # Issue. The instruction has been steady for some clocks when it is taken.
         matmul, load = self.instruction.payload.matmul, self.instruction.payload.load
-        is_load, is_gemv = (delay(m, matmul.opcode == op) for op in (Opcode.LOAD, Opcode.GEMV))
-        loading, issues = Signal(), self.instruction.ready
+        is_load, is_gemv = (
+            delay(m, matmul.opcode == op, name=f"is_{op.name.lower()}")
+            for op in (Opcode.LOAD, Opcode.GEMV)
+        )
+        loading = Signal()
+        issues = self.instruction.ready
         may_issue = Mux(is_load, ~under_way.any, under_way.room & ~loading)
         m.d.sync += issues.eq(self.instruction.valid & may_issue & ~issues)
         m.d.comb += [
@@ -102,7 +106,8 @@ class MatrixUnit(Component):
         wiring.connect(m, post.read, wiring.flipped(self.reads[-1]))
         wiring.connect(m, post.write, wiring.flipped(self.writes[0]))
         wiring.connect(m, post.direct, wiring.flipped(self.direct))
-        draining_gemv, takes = Signal(), fire(post_jobs.o)
+        draining_gemv = Signal()
+        takes = fire(post_jobs.o)
         drains_gemv_next = Mux(takes, post_jobs.o.payload.opcode == Opcode.GEMV, draining_gemv)
         m.d.sync += draining_gemv.eq(drains_gemv_next)
         with m.If(takes):
@@ -130,7 +135,7 @@ class MatrixUnit(Component):
             starved |= engine.starved
         m.d.comb += post.sums.valid.eq(Mux(draining_gemv, gemv.sums.valid, gemm.sums.valid))
         for lane, total in enumerate(post.sums.payload):
-            from_gemv = local_copy(m, drains_gemv_next)
+            from_gemv = local_copy(m, drains_gemv_next, "from_gemv")
             m.d.comb += total.eq(Mux(from_gemv, gemv.sums.payload[lane], gemm.sums.payload[lane]))
         m.d.sync += [self.both_engines.eq(Cat(pending).all()), self.starved.eq(starved)]
         return m

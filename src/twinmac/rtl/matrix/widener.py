@@ -52,32 +52,36 @@ class Widener(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m, units = Module(), self.units
-        step, way = Signal(range(2 * INT4.lines)), Signal(range(len(_Way)))
-        begins, takes, needs = Signal(init=1), Signal(init=1), Signal(init=1)
+        step = Signal(range(2 * INT4.lines))
+        way = Signal(range(len(_Way)))
+        begins = Signal(init=1)
+        takes = Signal(init=1)
+        needs = Signal(init=1)
         goes = self.room & (units.valid | ~needs)
         m.d.comb += units.ready.eq(self.room & takes)
+        # The next step is known beforehand, so that `goes` is only the registers' enable.
+        state = step, way, begins, takes, needs
+        following = [Signal(len(it), name=f"next_{it.name}") for it in state]
         for form, steps in _STEPS.items():
-            with m.If(goes & self.format[form.code]), m.Switch(step):
+            with m.If(self.format[form.code]), m.Switch(step):
                 for number in range(len(steps)):
-                    after = (number + 1) % len(steps)
+                    its_way = steps[after := (number + 1) % len(steps)]
+                    values = after, its_way, after == 0, its_way < _Way.LOWER, its_way <= _Way.LOWER
                     with m.Case(number):
-                        m.d.sync += [
-                            step.eq(after),
-                            way.eq(steps[after]),
-                            begins.eq(after == 0),
-                            takes.eq(steps[after] < _Way.LOWER),
-                            needs.eq(steps[after] <= _Way.LOWER),
-                        ]
+                        m.d.comb += [it.eq(new) for it, new in zip(following, values, strict=True)]
+        with m.If(goes):
+            m.d.sync += Cat(state).eq(Cat(following))
 
         line = delay(m, units.payload, name="line")
         scales = Signal(LINE_BITS, reset_less=True)
-        capture(m, begins, scales, line)
-        nibbles, lent = _parts(line, 4), Signal(LINE_BITS, reset_less=True)
+        capture(m, "begins", begins, scales, line)
+        nibbles = _parts(line, 4)
+        lent = Signal(LINE_BITS, reset_less=True)
         moved = (
             Cat(Const(0), old[2:], new[0])
             for old, new in zip(_parts(lent, 4), nibbles, strict=True)
         )
-        capture(m, goes, lent, Cat(moved))
+        capture(m, "goes", goes, lent, Cat(moved))
         lines = {
             _Way.SAME: line,
             _Way.EVEN: Cat(it & 0b1110 for it in nibbles),
@@ -87,7 +91,7 @@ class Widener(Component):
             _Way.QUARTER: Cat(_shifted(it, 2) for it in _parts(scales, 8)),
             _Way.SIXTEENTH: Cat(_shifted(it, 4) for it in _parts(scales, 8)),
         }
-        went = delay(m, goes, reset=True)
+        went = delay(m, goes, name="went", reset=True)
         m.d.comb += self.tiles.payload.eq(choose(m, "tile", way, [lines[it] for it in _Way]))
         m.d.sync += [self.tiles.valid.eq(went), self.idle.eq(~units.valid & begins & ~went)]
         return m

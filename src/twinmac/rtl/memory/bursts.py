@@ -66,9 +66,12 @@ class BurstMaker(Component):
 
         # The burst in hand leaves when it is `closed`, or when a unit comes that jumps.
         address, more, tag = (
-            Signal.like(it, reset_less=True) for it in (self.address, self.more, self.tag)
+            Signal.like(it, name=f"open_{it.name}", reset_less=True)
+            for it in (self.address, self.more, self.tag)
         )
-        is_open, closed, blocked = Signal(), Signal(), Signal()
+        is_open = Signal()
+        closed = Signal()
+        blocked = Signal()
         ends = p.ends | p.address[: len(more)].all()
         m.d.comb += self.outside.eq(p.valid & p.beyond)
         m.d.sync += [

@@ -42,7 +42,8 @@ class BankArbiter(Component):
         asking: list[tuple[Value, Value]] = []
         rows = []
         for port, source in enumerate(self.addresses):
-            asks, address = Signal(), Signal(L2_ADDRESS_BITS, reset_less=True)
+            asks = Signal(name=f"asks_{port}")
+            address = Signal(L2_ADDRESS_BITS, name=f"address_{port}", reset_less=True)
             bank = address[: self.bank_bits]
             loses = Cat(other & (other_bank == bank) for other, other_bank in asking).any()
             m.d.comb += source.ready.eq(~(asks & loses))
@@ -117,10 +118,14 @@ class L2(Component):
             ]
             wiring.connect(m, addresses.o, arbiter.addresses[index])
 
-            bank = delay(m, arbiter.bank[index], latency - 2)
-            word = choose(m, "word", bank, [Value.cast(ram.read_data) for ram in rams])
+            bank = delay(m, arbiter.bank[index], latency - 2, name=f"read_bank_{index}")
+            word = choose(
+                m, f"read_word_{index}", bank, [Value.cast(ram.read_data) for ram in rams]
+            )
             m.d.comb += [
-                words.i.valid.eq(delay(m, arbiter.granted[index], latency, reset=True)),
+                words.i.valid.eq(
+                    delay(m, arbiter.granted[index], latency, name=f"has_read_{index}", reset=True)
+                ),
                 words.i.payload.eq(word),
             ]
             wiring.connect(m, words.o, wiring.flipped(port.word))
@@ -140,7 +145,9 @@ class L2(Component):
                 addresses.i.payload.eq(port.address),
                 words.i.valid.eq(port.valid),
                 words.i.payload.eq(port.word),
-                words.o.ready.eq(delay(m, arbiter.granted[index], reset=True)),
+                words.o.ready.eq(
+                    delay(m, arbiter.granted[index], name=f"writes_{index}", reset=True)
+                ),
                 port.room.eq(words.has_slack),
                 port.idle.eq(~words.o.valid),
             ]
@@ -148,13 +155,13 @@ class L2(Component):
             waiting.append(Value.cast(words.o.payload))
 
         for bank, ram in enumerate(rams):
-            winner = Signal(range(len(waiting)))
+            winner = Signal(range(len(waiting)), name=f"winner_{bank}")
             for index in range(len(waiting)):
                 with m.If(arbiter.granted[index] & (arbiter.bank[index] == bank)):
                     m.d.comb += winner.eq(index)
             m.d.comb += [
                 ram.write_enable.eq(arbiter.enable[bank]),
                 ram.write_address.eq(arbiter.row[bank]),
-                ram.write_data.eq(choose(m, "word", winner, waiting)),
+                ram.write_data.eq(choose(m, f"write_word_{bank}", winner, waiting)),
             ]
         return arbiter.enable.any()

@@ -48,9 +48,12 @@ class LineGatherer(Component):
     def elaborate(self, platform: Any) -> Module:
         m, beat, line = Module(), self.beats.payload, self.lines
         parts = [
-            Signal.like(beat.data, reset_less=True) for _ in range(LINE_BITS // len(beat.data))
+            Signal.like(beat.data, name=f"beat_{index}", reset_less=True)
+            for index in range(LINE_BITS // len(beat.data))
         ]
-        count, error, is_fetch = Signal(range(len(parts))), Signal(), Signal()
+        count = Signal(range(len(parts)))
+        error = Signal()
+        is_fetch = Signal()
         m.d.comb += [
             line.payload.eq(Cat(parts, error, is_fetch)),
             self.beats.ready.eq(~line.valid | line.ready),

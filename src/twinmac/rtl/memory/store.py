@@ -46,12 +46,12 @@ class StoreUnit(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        store: Any = Signal.like(self.instruction.payload, reset_less=True)
+        store: Any = Signal.like(self.instruction.payload, name="op", reset_less=True)
         scalar = flag(store, StoreFlags.scalar)
-        last_byte = delay(m, (store.row_bytes - 1)[: len(store.row_bytes)])
+        last_byte = delay(m, (store.row_bytes - 1)[: len(store.row_bytes)], name="last_byte")
         listed = delay(m, store.list_limit != 0, name="listed")
         is_ragged = delay(m, store.row_bytes[:_WORD_SHIFT].any(), name="is_ragged")
-        words = delay(m, last_byte[_WORD_SHIFT:] + 1)
+        words = delay(m, last_byte[_WORD_SHIFT:] + 1, name="words")
 
         m.submodules.walker = walker = Walker((16, 16, 16), (L2_ADDRESS_BITS, _OFFSET_BITS))
         m.submodules.maker = maker = BurstMaker(WORD_BYTES, _OFFSET_BITS + 1 - _WORD_SHIFT)
@@ -78,7 +78,10 @@ class StoreUnit(Component):
         ]
 
         # Addresses: a read of L2, a note of the bytes to write, and a burst now and then.
-        has_slack, distances = delay(m, bursts.has_slack & spans.has_slack), lists.distances
+        has_slack, distances = (
+            delay(m, bursts.has_slack & spans.has_slack, name="has_slack"),
+            lists.distances,
+        )
         may_go, row_ends = has_slack & (distances.valid | ~listed), walker.last[2]
         m.d.sync += maker.segment.eq(self.segments.segment)
         m.d.comb += [
@@ -95,9 +98,11 @@ class StoreUnit(Component):
         )
         first = p.offset[:_WORD_SHIFT]
         m.d.comb += [
-            spans.i.valid.eq(delay(m, p.valid, reset=True)),
-            spans.i.payload.first.eq(delay(m, first)),
-            spans.i.payload.last.eq(delay(m, Mux(p.row_ends, first | last_byte[:_WORD_SHIFT], -1))),
+            spans.i.valid.eq(delay(m, p.valid, name="has_span", reset=True)),
+            spans.i.payload.first.eq(delay(m, first, name="first_byte")),
+            spans.i.payload.last.eq(
+                delay(m, Mux(p.row_ends, first | last_byte[:_WORD_SHIFT], -1), name="span_last")
+            ),
             maker.valid.eq(p.valid),
             maker.offset.eq(p.offset[_WORD_SHIFT:]),
             maker.ends.eq(p.ends),
@@ -114,9 +119,9 @@ class StoreUnit(Component):
         m.d.comb += [
             self.read.word.ready.eq(out.has_slack),
             spans.o.ready.eq(fire(self.read.word)),
-            out.i.valid.eq(delay(m, fire(self.read.word), reset=True)),
+            out.i.valid.eq(delay(m, fire(self.read.word), name="has_word", reset=True)),
             out.i.payload.data.eq(choose(m, "word", scalar, [word, word[:16].replicate(LANES)])),
-            out.i.payload.strobes.eq(delay(m, strobes)),
+            out.i.payload.strobes.eq(delay(m, strobes, name="strobes")),
         ]
         wiring.connect(m, out.o, wiring.flipped(self.ddr.words))
 
@@ -128,8 +133,10 @@ class StoreUnit(Component):
         ]
         m.d.sync += [self.refused.eq(answers.valid & answers.payload), self.done.eq(0)]
 
-        prepared = delay(m, fire(self.instruction), 3, reset=True)
-        walked = delay(m, fire(walker.step) & walker.last.all(), 1 + maker.LATENCY, reset=True)
+        prepared = delay(m, fire(self.instruction), 3, name="prepared", reset=True)
+        walked = delay(
+            m, fire(walker.step) & walker.last.all(), 1 + maker.LATENCY, name="walked", reset=True
+        )
         finishing = Signal()
         m.d.comb += walker.job.valid.eq(prepared)
         busy = Signal()

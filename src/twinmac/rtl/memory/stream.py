@@ -108,7 +108,9 @@ class WeightStream(Component):
             lists.job.limit.eq(job.list_limit),
             lists.job.paired.eq(job.paired),
         ]
-        listed, lists_groups, index = Signal(), Signal(), Signal(INDEX_BITS)
+        listed = Signal()
+        lists_groups = Signal()
+        index = Signal(INDEX_BITS)
         with m.If(fire(self.job)):
             m.d.sync += [
                 maker.segment.eq(self.segments.segment),
@@ -119,7 +121,10 @@ class WeightStream(Component):
         m.d.sync += self.fault.index.eq(index)
 
         m.submodules.stripes = stripes = Stripes(self.config.ports)
-        has_slack, distances = delay(m, reserved.has_slack & queued.has_slack), lists.distances
+        has_slack, distances = (
+            delay(m, reserved.has_slack & queued.has_slack, name="has_slack"),
+            lists.distances,
+        )
         moves_on = walker.last[2] & (walker.last[1] | lists_groups)
         m.d.sync += self.waits_for_room.eq(walker.step.valid & ~reserved.has_slack)
         m.d.comb += [
@@ -131,10 +136,12 @@ class WeightStream(Component):
             reserved.pop.eq(self.freed),
             stripes.shift.eq(self.stripe_shift),
             stripes.step.eq(fire(walker.step)),
-            maker.valid.eq(delay(m, fire(walker.step), reset=True)),
-            maker.offset.eq(delay(m, walker.address() + Mux(listed, distances.payload, 0))),
-            maker.ends.eq(delay(m, walker.last.all() | stripes.ends)),
-            maker.tag.eq(delay(m, stripes.port)),
+            maker.valid.eq(delay(m, fire(walker.step), name="stepped", reset=True)),
+            maker.offset.eq(
+                delay(m, walker.address() + Mux(listed, distances.payload, 0), name="offset")
+            ),
+            maker.ends.eq(delay(m, walker.last.all() | stripes.ends, name="ends")),
+            maker.tag.eq(delay(m, stripes.port, name="port")),
             self.fault.valid.eq(maker.outside),
             queued.i.valid.eq(maker.burst_valid),
             queued.i.payload.burst.address.eq(maker.address),
@@ -144,13 +151,15 @@ class WeightStream(Component):
 
         # One register on the way out: a burst every other clock is plenty.
         held: Any = Signal(ReadBurst, reset_less=True)
-        holding, new = Signal(self.config.ports), queued.o.payload
+        holding = Signal(self.config.ports)
+        new = queued.o.payload
         m.d.comb += queued.o.ready.eq(~holding.any())
         with m.If(queued.o.ready):
             m.d.sync += [holding.eq(queued.o.valid << new.port), held.eq(new.burst)]
         for number, out in enumerate(self.bursts):
-            owed, asked = Signal(range(2 * len(LEAD_LINES)), name="owed"), Signal(3, name="asked")
-            may_ask = delay(m, owed <= self.lead_lines, name="may_ask")
+            owed = Signal(range(2 * len(LEAD_LINES)), name=f"owed_{number}")
+            asked = Signal(3, name=f"asked_{number}")
+            may_ask = delay(m, owed <= self.lead_lines, name=f"may_ask_{number}")
             m.d.comb += [
                 out.valid.eq(holding[number] & may_ask),
                 out.payload.eq(held),

@@ -25,7 +25,8 @@ class Stripes(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        left, fresh = Signal(range(STRIPE_LINES), reset_less=True), Signal(init=1)
+        left = Signal(range(STRIPE_LINES), reset_less=True)
+        fresh = Signal(init=1)
         more = delay(m, ((1 << self.shift) - 1)[: len(left)], name="more")
         m.d.sync += fresh.eq(0)
         with m.If(fresh | self.step & self.ends):

@@ -58,13 +58,15 @@ class WeightBuffer(Component):
             m.d.comb += port.ready.eq(turn == number)
         offered = [Value.cast(port.payload) for port in self.ports]
         m.d.comb += line.eq(choose(m, "line", Cat((turn + 1)[:port_bits], 0), offered))
-        source = delay(m, turn)
+        source = delay(m, turn, name="source")
 
         m.submodules.stripes = stripes = Stripes(ports)
         pops, tails, heads = [], [], []
         for number in range(ports):
             m.submodules[f"level_{number}"] = level = Level(depth // ports)
-            tail, head = (Signal(range(depth // ports), name=it) for it in ("tail", "head"))
+            tail, head = (
+                Signal(range(depth // ports), name=f"{it}_{number}") for it in ("tail", "head")
+            )
             written = ring.write_enable & (source == number)
             with m.If(written):
                 m.d.sync += tail.eq(tail + 1)
@@ -87,8 +89,10 @@ class WeightBuffer(Component):
             ring.write_address.eq(Cat(Array(tails)[source], source)),
             ring.write_data.eq(delay(m, self.fetched.payload, ring.data_lag, name="to_write")),
             ring.read_enable.eq(self.freed),
-            ring.read_address.eq(delay(m, Cat(Array(heads)[stripes.port], stripes.port))),
-            out.i.valid.eq(delay(m, self.freed, ring.latency, reset=True)),
+            ring.read_address.eq(
+                delay(m, Cat(Array(heads)[stripes.port], stripes.port), name="read_address")
+            ),
+            out.i.valid.eq(delay(m, self.freed, ring.latency, name="has_read", reset=True)),
             out.i.payload.eq(ring.read_data),
         ]
         return m

@@ -68,7 +68,7 @@ class ConstantCache(Component):
         begins = Signal()
         m.d.sync += begins.eq(blocks.step.valid & ~begins & (wanted == 0) & places.room)
         m.d.comb += [blocks.step.ready.eq(begins), places.push.eq(begins)]
-        bases = [Signal(WALK_BITS, name="base", reset_less=True) for _ in tables]
+        bases = [Signal(WALK_BITS, name=f"base_{it}", reset_less=True) for it in range(len(tables))]
         with m.If(begins):
             use_tokens = first_block & flag(op, MatmulFlags.a_scale)
             m.d.sync += [wanted.eq(Cat(use_scales, use_biases, use_tokens)), first_block.eq(0)]
@@ -105,9 +105,10 @@ class ConstantCache(Component):
             shape = WORD_BITS, _BLOCKS * BEATS_PER_ROW
             if table == _Table.TOKENS:
                 shape = bf16.BITS, self.max_rows
-            write, ports[table] = lut_memory(m, *shape)
-            tail = Signal.like(write.addr)
-            writes = Signal()
+            name = table.name.lower()
+            write, ports[table] = lut_memory(m, name, *shape)
+            tail = Signal.like(write.addr, name=f"{name}_tail")
+            writes = Signal(name=f"writes_{name}")
             m.d.sync += writes.eq(word.valid & (asked.o.payload.table == table))
             m.d.comb += [write.en.eq(writes), write.addr.eq(tail), write.data.eq(arrived)]
             with m.If(self.start):
@@ -175,8 +176,8 @@ class ConstantCache(Component):
             constants.payload.channel_scales.eq(ports[_Table.SCALES].data),
             constants.payload.biases.eq(ports[_Table.BIASES].data),
             constants.payload.token_scale.eq(row.payload.token_scale),
-            ports[_Table.SCALES].addr.eq(local_copy(m, place_next)),
-            ports[_Table.BIASES].addr.eq(local_copy(m, place_next)),
+            ports[_Table.SCALES].addr.eq(local_copy(m, place_next, "scales_place")),
+            ports[_Table.BIASES].addr.eq(local_copy(m, place_next, "biases_place")),
             row.ready.eq(constants.ready & beat.all()),
             ends_block.eq(fire(row) & row.payload.ends_block),
         ]

@@ -93,5 +93,5 @@ class PostUnit(Component):
             write.word.data.eq(word),
         ]
         ready_next = one_at_a_time(m, self, start, dest.step.valid | e_max.step.valid)
-        capture(m, ready_next, op.as_value(), self.instruction.payload.as_value())
+        capture(m, "ready", ready_next, op.as_value(), self.instruction.payload.as_value())
         return m

@@ -58,7 +58,10 @@ class _Ram(Component):
             parts = [Signal(WIDTH, name="part") for _ in range(columns)]
             write, address = self.write_enable & (write_address[low:] == row), write_address[:low]
             if self.data_lag:
-                write, address = local_copy(m, write), local_copy(m, address)
+                write, address = (
+                    local_copy(m, write, f"write_{row}"),
+                    local_copy(m, address, f"address_{row}"),
+                )
             for column, part in enumerate(parts):
                 m.submodules[f"ram_{row}_{column}"] = self._primitive(
                     write,
@@ -71,7 +74,7 @@ class _Ram(Component):
         if self.rows == 1:
             m.d.comb += self.read_data.eq(outputs[0])
         else:
-            row = Signal(range(self.rows), reset_less=True)
+            row = Signal(range(self.rows), name="read_row", reset_less=True)
             with m.If(self.read_enable):
                 m.d.sync += row.eq(read_address[low:])
             m.d.comb += self.read_data.eq(choose(m, "chosen", row, outputs))
@@ -84,6 +87,8 @@ def inputs_low(**widths: int) -> dict[str, Any]:
 
 
 class BlockRam(_Ram):
+    """RAMB36E2s of 512 × 72. `read_data` follows `read_enable` by `latency` clocks, and holds."""
+
     primitive_depth = 512
 
     def _primitive(
@@ -121,7 +126,11 @@ RAMB36_TIE_OFFS: dict[str, Any] = {
 
 
 class UltraRam(_Ram):
-    """A URAM's inputs need long to set up, so each row has registers for its address and enable."""
+    """URAM288s. `read_data` follows `read_enable` by `latency` clocks, and holds.
+
+    A URAM's inputs need long to set up, so each row has registers for its address and enable, and
+    `write_data` comes `data_lag` after them.
+    """
 
     primitive_depth = URAM_WORDS
     data_lag = 1

@@ -19,30 +19,33 @@ from twinmac.spec.isa import (
     RowResult,
     VectorFlags,
 )
-from twinmac.spec.layout import GROUP, LANES, ceil_div
+from twinmac.spec.layout import ceil_div
 
-_WORDS = range(ceil_div(MAX_COUNT, LANES) + 1)
 _OPCODE_BITS = (max(VECTOR_OPS) ^ min(VECTOR_OPS)).bit_length()
 """The low bits, which tell one vector opcode from another."""
 
-Decoded = data.StructLayout(
-    {
-        "path": Path,
-        "reduction": Reduction,
-        "writes_bf16": 1,
-        "read_words": _WORDS,
-        "b_words": _WORDS,
-        "written_words": _WORDS,
-    }
-)
+
+def decoded_layout(lanes: int) -> data.StructLayout:
+    words = range(ceil_div(MAX_COUNT, lanes) + 1)
+    return data.StructLayout(
+        {
+            "path": Path,
+            "reduction": Reduction,
+            "writes_bf16": 1,
+            "read_words": words,
+            "b_words": words,
+            "written_words": words,
+        }
+    )
 
 
-def decode(m: Module, op: Any) -> Any:
+def decode(m: Module, op: Any, lanes: int) -> Any:
     """The controls of a valid instruction, without a clock."""
-    how: Any = Signal(Decoded)
+    how: Any = Signal(decoded_layout(lanes), name="decoded")
     path, reduction = how.path, how.reduction
     uses_b = Signal()
-    int8, finds_max = Signal(), Signal()
+    int8 = Signal()
+    finds_max = Signal()
     with m.Switch(op.opcode[:_OPCODE_BITS]):
         for opcode, kind in VECTOR_OPS.items():
             with m.Case(opcode % (1 << _OPCODE_BITS)):
@@ -65,7 +68,7 @@ def decode(m: Module, op: Any) -> Any:
     def pieces(size: int) -> Any:
         return (op.length + (size - 1)).shift_right(size.bit_length() - 1)
 
-    words, groups = pieces(LANES), pieces(GROUP)
+    words, groups = pieces(lanes), pieces(2 * lanes)
     read_words = Mux(int8, groups.shift_left(1), words)
     m.d.comb += [
         path.from_engine.eq(flag(op, VectorFlags.from_engine)),

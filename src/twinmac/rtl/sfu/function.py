@@ -52,11 +52,12 @@ FunctionRomPort = {"rom_address": Out(range(DEPTH)), "rom_word": In(_ROM_BITS)}
 
 
 def _near_one(m: Module, function: Function, first: int, index: Value) -> Value:
-    """How far above one half the function is, for the input `first + index`, in last places."""
-    entries = [int(y) - _HALF for y in table(function)[first : first + (1 << len(index))]]
-    memory = Memory(shape=bf16.MANTISSA_BITS, depth=len(entries), init=entries)
+    """The fraction of the function, for the input `first + index`."""
+    entries = [int(y) % _ONE_EXPONENT for y in table(function)[first : first + (1 << len(index))]]
+    memory = Memory(shape=bf16.FRACTION_BITS, depth=len(entries), init=entries)
     m.submodules[function.name.lower()] = memory
-    port = memory.read_port(domain="comb")
+    port: Any = memory.read_port(domain="comb")
+    port.addr.name, port.data.name = (f"{function.name.lower()}_{it}" for it in ("index", "entry"))
     m.d.comb += port.addr.eq(index)
     return port.data
 
@@ -75,32 +76,32 @@ class FunctionUnit(Component):
         )
 
     def _inverses(self, m: Module, is_root: Value) -> dict[str, Value]:
-        """The bits of 1 / x or 1 / √x are `entry` plus `exponent` in its field.
+        """The `fraction` and the `exponent` of 1 / x or 1 / √x.
 
         1 / x repeats with each exponent, so its table covers 1…2. The root's covers ½…2.
+        Both give results from ½ to below 2.
         """
         x, half = self.x, bf16.BIAS - 1
         recip = _near_one(m, Function.RECIP, BF16_ONE, bf16.fraction(x))
         rsqrt = _near_one(m, Function.RSQRT, _HALF, x[: bf16.FRACTION_BITS + 1])
         period = Mux(is_root, bf16.exponent(x) >> 1, bf16.exponent(x))
-        tabled_period = Mux(is_root, half >> 1, bf16.BIAS)
-        return {"entry": Mux(is_root, rsqrt, recip), "exponent": half + tabled_period - period}
+        is_one_or_more = (bf16.fraction(x) == 0) | is_root & ~bf16.exponent(x)[0]
+        tops = (Mux(is_one_or_more, half + it + 1, half + it) for it in (half >> 1, bf16.BIAS))
+        return {"fraction": Mux(is_root, rsqrt, recip), "exponent": Mux(is_root, *tops) - period}
 
     def _without_rom(self, p: Pipeline, function: Any) -> dict[str, Value]:
         """The result's sign, and its magnitude unless `way` names an entry of the ROM, from 1."""
-        m, x, negative = p.m, bf16.magnitude(p.x), bf16.sign(p.x)
+        m, x, negative = p.m, Cat(bf16.fraction(p.x), p.own_exponent), bf16.sign(p.x)
         magnitude = Signal(_ENTRY_BITS)
         with m.Switch(function):
             with m.Case(Function.EXP):
                 m.d.comb += magnitude.eq(Mux(p.small, BF16_ONE, Mux(negative, 0, BF16_MAX)))
             with m.Case(Function.GELU, Function.SILU):
-                halved = Cat(bf16.fraction(p.x), bf16.exponent(p.x) - p.small)
-                m.d.comb += magnitude.eq(Mux(p.zero | ~p.small & negative, 0, halved))
+                m.d.comb += magnitude.eq(Mux(p.zero | ~p.small & negative, 0, x))
             with m.Case(Function.TANH):
                 m.d.comb += magnitude.eq(Mux(p.small, x, BF16_ONE))
             with m.Case(Function.RECIP, Function.RSQRT):
-                exponent = p.exponent + p.entry[-1]
-                inverse = Mux(p.exponent[-1], 0, Cat(bf16.fraction(p.entry), exponent))
+                inverse = Mux(p.exponent[-1], 0, Cat(p.fraction, p.exponent))
                 m.d.comb += magnitude.eq(Mux(p.zero, BF16_MAX, inverse))
             with m.Default():
                 m.d.comb += magnitude.eq(x)
@@ -114,17 +115,24 @@ class FunctionUnit(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m, x = Module(), self.x
-        function = delay(m, self.function, name="chosen")
-        exponent, offset, is_tabled = bf16.exponent(x), Signal(range(_ROWS)), Signal()
-        for (tabled, negative), rows in _rom()[1].items():
-            exponents = TABLED_EXPONENTS[tabled][negative]
-            with m.If((function == tabled) & (bf16.sign(x) == negative)):
-                m.d.comb += [offset.eq(rows), is_tabled.eq(exponent.matches(*exponents))]
+        function = delay(m, self.function)
+        exponent = bf16.exponent(x)
+        offset = Signal(range(_ROWS))
+        is_tabled = Signal()
+        with m.Switch(Cat(bf16.sign(x), function)):
+            for (tabled, negative), rows in _rom()[1].items():
+                exponents = TABLED_EXPONENTS[tabled][negative]
+                with m.Case(2 * tabled + negative):
+                    m.d.comb += [offset.eq(rows), is_tabled.eq(exponent.matches(*exponents))]
         m.d.comb += self.rom_address.eq(Cat(bf16.fraction(x), exponent + offset))
+        # Every table reaches from below 1 to 2 or more, so one bit says which side of it `x` is on.
+        small = ~exponent[-1]
+        halves = delay(m, self.function.matches(Function.GELU, Function.SILU), name="halves")
         p = Pipeline(m, x=x)
         p.clock(
             zero=bf16.exponent(x) == 0,
-            small=exponent < bf16.BIAS,
+            small=small,
+            own_exponent=(exponent - (halves & small))[: len(exponent)],
             is_tabled=is_tabled,
             **self._inverses(m, delay(m, self.function == Function.RSQRT, name="is_root")),
         )

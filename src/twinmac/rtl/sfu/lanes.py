@@ -12,10 +12,13 @@ from twinmac.rtl.blocks.pipeline import Pipeline
 from twinmac.rtl.blocks.streams import delay
 from twinmac.rtl.sfu.function import FunctionRomPort, FunctionUnit, function_rom
 from twinmac.spec.functions import Function
-from twinmac.spec.layout import LANES
 from twinmac.spec.numbers import BF16_ONE
 
-Values = data.ArrayLayout(bf16.BITS, LANES)
+
+def values(lanes: int) -> data.ArrayLayout:
+    """A word of BF16."""
+    return data.ArrayLayout(bf16.BITS, lanes)
+
 
 Path = data.StructLayout(
     {
@@ -38,8 +41,11 @@ _OPERAND_LATENCY = 1 + bf16.Clean.latency
 _FACTOR_LATENCY = _OPERAND_LATENCY + 1 + bf16.Add.latency + FunctionUnit.latency
 
 
-class _Lane(Component):
-    """`p` comes `_OPERAND_LATENCY` after `a` and `b`, and `q` and `live` `_FACTOR_LATENCY`."""
+class _ArithmeticLane(Component):
+    """One value's `y = rn(f(rn(a + p)) · q)`, `latency` clocks on.
+
+    `p` comes `_OPERAND_LATENCY` after `a` and `b`, and `q` and `live` `_FACTOR_LATENCY`.
+    """
 
     latency = _FACTOR_LATENCY + 1 + bf16.Multiply.latency
 
@@ -73,7 +79,7 @@ class _Lane(Component):
         p.clock(addend=Mux(adds_b, p.clean_b, self.p))
         p.through(bf16.Add(), "sum", a=p.clean_a, b=p.addend)
 
-        m.submodules.function = function = FunctionUnit()
+        m.submodules.function_unit = function = FunctionUnit()
         m.d.comb += [
             function.function.eq(path.function),
             function.x.eq(p.sum),
@@ -96,19 +102,20 @@ class Lanes(Component):
     the first word.
     """
 
-    latency = _Lane.latency
+    latency = _ArithmeticLane.latency
     live_latency = _FACTOR_LATENCY
     u_lead = bf16.Multiply.latency
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
         super().__init__(
             {
                 "path": In(Path),
-                **dict.fromkeys(("a", "b", "direct"), In(Values)),
+                **dict.fromkeys(("a", "b", "direct"), In(values(lanes))),
                 "shift": In(bf16.BITS),
-                "live": In(LANES),
-                "y": Out(Values),
-                "u": Out(Values),
+                "live": In(lanes),
+                "y": Out(values(lanes)),
+                "u": Out(values(lanes)),
                 "reference": Out(bf16.BITS),
             }
         )
@@ -126,11 +133,11 @@ class Lanes(Component):
         p.put(reference=p.clean_scalar)
         p.clock(factor=Mux(path.b_multiplies, p.clean_scalar, BF16_ONE))
 
-        roms = [function_rom() for _ in range(LANES // 2)]
+        roms = [function_rom() for _ in range(self.lanes // 2)]
         for index, rom in enumerate(roms):
             m.submodules[f"rom_{index}"] = rom
-        for index in range(LANES):
-            m.submodules[f"lane_{index}"] = lane = _Lane()
+        for index in range(self.lanes):
+            m.submodules[f"lane_{index}"] = lane = _ArithmeticLane()
             rom = roms[index // 2]
             m.d.comb += [
                 lane.path.eq(path),

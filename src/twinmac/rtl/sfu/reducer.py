@@ -14,10 +14,8 @@ from twinmac.rtl.blocks.fifo import lut_memory
 from twinmac.rtl.blocks.pipeline import Pipeline, WithReset
 from twinmac.rtl.blocks.rounding import clamp, round_half_even
 from twinmac.rtl.blocks.streams import delay
-from twinmac.rtl.interfaces import WORD_BITS
-from twinmac.rtl.sfu.lanes import Lanes, Values
+from twinmac.rtl.sfu.lanes import Lanes, values
 from twinmac.spec.isa import SUMS, RowResult
-from twinmac.spec.layout import LANES
 from twinmac.spec.numbers import (
     ACTIVATION_LIMIT,
     ALIGN_FRACTION_BITS,
@@ -45,14 +43,11 @@ _INTEGER_EXPONENT = bf16.BIAS + ALIGN_FRACTION_BITS - _INT8_FRACTION_BITS
 """The reference under which an INT8 is the value itself."""
 _TOKEN_SCALE_SHIFT = _INTEGER_EXPONENT - bf16.BIAS + MAX_GROUP_EXPONENT
 
-_MAXIMUM_LATENCY = 1 + exact_log2(LANES) + 2
-_REFERENCE_LATENCY = _MAXIMUM_LATENCY + 1
 
-
-class _Lane(Component):
+class _AligningLane(Component):
     """Gives `y` as a key for the maximum. Later it aligns `waited`, and rounds that to INT8.
 
-    `waited` stays in a register that `takes` loads, `_REFERENCE_LATENCY` on, until `e` is known.
+    `waited` stays in a register that `takes` loads, until `e` is known.
     """
 
     byte_latency = 2
@@ -73,14 +68,14 @@ class _Lane(Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        by_value = delay(m, self.by_value, name="by_value")
-        quantises = delay(m, self.quantises, name="quantises")
+        by_value = delay(m, self.by_value)
+        quantises = delay(m, self.quantises)
         low, high = (Mux(quantises, s * ACTIVATION_LIMIT, s * KV_LIMIT) for s in (-1, 1))
         key = Mux(by_value & ~self.live, bf16.LEAST, bf16.signed_if(by_value, self.y))
         m.d.comb += self.key.eq(delay(m, key, name="ranked"))
 
         held = Signal(bf16.BITS, reset_less=True)
-        with m.If(delay(m, self.takes, name="takes")):
+        with m.If(delay(m, self.takes)):
             m.d.sync += held.eq(self.waited)
 
         p = Pipeline(m)
@@ -99,18 +94,21 @@ class Reducer(Component):
     before each `int8` word. `reduction` is held from ten clocks before the first word.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self._maximum_latency = 1 + exact_log2(lanes) + 2
+        self._reference_latency = self._maximum_latency + 1
         super().__init__(
             {
                 "reduction": In(Reduction),
                 "valid": In(1),
                 "ends_row": In(1),
-                "y": In(Values),
-                "u": In(Values),
-                "live": In(LANES),
+                "y": In(values(lanes)),
+                "u": In(values(lanes)),
+                "live": In(lanes),
                 "reference": In(bf16.BITS),
                 "int8_next": Out(1),
-                "int8": Out(WORD_BITS),
+                "int8": Out(lanes * bf16.BITS),
                 "group_exponent": Out(range(MAX_GROUP_EXPONENT + 1)),
                 "row_valid": Out(1),
                 "row": Out(2 * bf16.BITS),
@@ -118,14 +116,16 @@ class Reducer(Component):
         )
 
     def _wait(self, m: Module) -> Any:
-        """What is to be aligned, `_REFERENCE_LATENCY` after `y`: that, or its `u`.
+        """What is to be aligned, `_reference_latency` after `y`: that, or its `u`.
 
         A ring of LUT memory gives either delay, in fewer LUTs than one line of shift registers.
         """
         sums_u = self.reduction.row_result == RowResult.PEAK_AND_SUM
-        write, read = lut_memory(m, Values, 32)
-        clocks = Mux(delay(m, sums_u, name="longer"), Lanes.u_lead, 0) + _REFERENCE_LATENCY - 2
-        entering = Cat(Mux(local_copy(m, sums_u), *it) for it in zip(self.u, self.y, strict=True))
+        write, read = lut_memory(m, "ring", values(self.lanes), 32)
+        clocks = Mux(delay(m, sums_u, name="longer"), Lanes.u_lead, 0) + self._reference_latency - 2
+        entering = Cat(
+            Mux(local_copy(m, sums_u, "sums_u"), *it) for it in zip(self.u, self.y, strict=True)
+        )
         newest = Signal.like(write.addr)
         m.d.sync += newest.eq(newest + 1)
         m.d.comb += [
@@ -134,16 +134,16 @@ class Reducer(Component):
             write.data.eq(delay(m, entering, name="entered")),
             read.addr.eq(delay(m, newest - delay(m, clocks - 1, name="lag"), name="oldest")),
         ]
-        return Values(delay(m, read.data.as_value(), name="waited"))
+        return values(self.lanes)(delay(m, read.data.as_value(), name="waited"))
 
-    def _maximum(self, p: Pipeline, lanes: list[_Lane]) -> None:
+    def _maximum(self, p: Pipeline, lanes: list[_AligningLane]) -> None:
         """`p.maximum` is the largest key so far of the group, if quantising, or else of the row."""
         m = p.m
         p.clock(floor=Mux(self.reduction.has_floor, self.reference, bf16.LEAST))
         p.reduce("word_maximum", [lane.key for lane in lanes], bf16.larger)
         p.clock(word_maximum=bf16.larger(p.word_maximum, p.floor))
         maximum = Signal(bf16.BITS, reset_less=True)
-        restarts = Signal(init=1)
+        restarts = Signal(name="maximum_restarts", init=1)
         with m.If(p.valid):
             m.d.sync += restarts.eq(Mux(self.reduction.quantises, p.ends_group, p.ends_row))
             with m.If(restarts | bf16.exceeds(p.word_maximum, maximum)):
@@ -152,17 +152,17 @@ class Reducer(Component):
 
     def _bounds(self, m: Module) -> dict[str, Value]:
         """The least and greatest reference exponent for a word, beside its maximum."""
-        how, p = self.reduction, Pipeline(m, reference=bf16.exponent(self.reference))
+        how, p = self.reduction, Pipeline(m, "bound", reference=bf16.exponent(self.reference))
         p.clock(doubled=p.reference.shift_left(1) - (bf16.BIAS - 1))
         p.clock(doubled=clamp(p.doubled, 0, bf16.MAX_EXPONENT)[:8])
         fixed = Mux(how.exponentials, bf16.BIAS, _INTEGER_EXPONENT)
         is_fixed = how.exponentials | how.int8 & ~how.quantises
         p.clock(highest=Mux(is_fixed, fixed, Mux(how.squares, p.doubled, p.reference)))
         p.clock(lowest=p.highest - Mux(how.quantises, MAX_GROUP_EXPONENT, 0))
-        p.wait(_MAXIMUM_LATENCY - p.clocks)
+        p.wait(self._maximum_latency - p.clocks)
         return {"lowest": p.lowest, "highest": p.highest}
 
-    def _align(self, p: Pipeline, lanes: list[_Lane]) -> None:
+    def _align(self, p: Pipeline, lanes: list[_AligningLane]) -> None:
         """Give the lanes their reference `p.e`, and move on to what they align under it.
 
         A word is aligned the clock after it is held, but the first of a group waits for the second.
@@ -175,14 +175,14 @@ class Reducer(Component):
         for lane in lanes:
             m.d.comb += [lane.takes.eq(p.valid), lane.e.eq(e)]
         p.wait(1, e=e)
-        assert p.clocks == _REFERENCE_LATENCY
+        assert p.clocks == self._reference_latency
         p.clock(group_exponent=(p.e - p.lowest)[: len(self.group_exponent)])
         p.wait(bf16.Align.latency)
 
-    def _int8(self, p: Pipeline, lanes: list[_Lane]) -> None:
+    def _int8(self, p: Pipeline, lanes: list[_AligningLane]) -> None:
         """The second word of a group follows the first without a gap, and they leave together."""
         m = p.m
-        p.wait(_Lane.byte_latency - 1)
+        p.wait(_AligningLane.byte_latency - 1)
         m.d.comb += self.int8_next.eq(p.valid)
         p.wait(1)
         second = Cat(lane.byte for lane in lanes)
@@ -191,12 +191,12 @@ class Reducer(Component):
             self.group_exponent.eq(p.group_exponent),
         ]
 
-    def _sum(self, p: Pipeline, lanes: list[_Lane]) -> None:
+    def _sum(self, p: Pipeline, lanes: list[_AligningLane]) -> None:
         """`p.total` is the row's sum so far."""
         m = p.m
         p.reduce("word_sum", [lane.aligned for lane in lanes], lambda a, b: a + b)
         total = Signal(signed(SUM_BITS), reset_less=True)
-        restarts = Signal(init=1)
+        restarts = Signal(name="total_restarts", init=1)
         with m.If(p.valid):
             m.d.sync += [restarts.eq(p.ends_row), total.eq(Mux(restarts, 0, total) + p.word_sum)]
         p.wait(1, total=total)
@@ -217,15 +217,18 @@ class Reducer(Component):
         ends = Mux(sums_rows, sums.valid & sums.ends_row, maxima.ends)
         m.submodules.row_factor = factor = bf16.Clean()
         m.d.comb += factor.i.eq(how.row_factor)
-        p = Pipeline(m)
+        p = Pipeline(m, "row")
         p.clock(valid=WithReset(ends & how.has_row_result), n=n, s=s, peak=sums.peak)
-        p.through(bf16.Rescale(ALIGN_FRACTION_BITS), "row", n=p.n, s=p.s, t=factor.o)
+        p.through(bf16.Rescale(ALIGN_FRACTION_BITS), "result", n=p.n, s=p.s, t=factor.o)
         both = delay(m, kind == RowResult.PEAK_AND_SUM, name="both")
-        m.d.comb += [self.row_valid.eq(p.valid), self.row.eq(Mux(both, Cat(p.peak, p.row), p.row))]
+        m.d.comb += [
+            self.row_valid.eq(p.valid),
+            self.row.eq(Mux(both, Cat(p.peak, p.result), p.result)),
+        ]
 
     def elaborate(self, platform: Any) -> Module:
         m, how = Module(), self.reduction
-        lanes, waited = [_Lane() for _ in range(LANES)], self._wait(m)
+        lanes, waited = [_AligningLane() for _ in range(self.lanes)], self._wait(m)
         for index, lane in enumerate(lanes):
             m.submodules[f"lane_{index}"] = lane
             m.d.comb += [
@@ -247,7 +250,9 @@ class Reducer(Component):
         )
         self._maximum(p, lanes)
         p.put(**self._bounds(m))
-        maxima = Pipeline(m, ends=p.valid & p.ends_row, maximum=p.maximum, highest=p.highest)
+        maxima = Pipeline(
+            m, "maxima", ends=p.valid & p.ends_row, maximum=p.maximum, highest=p.highest
+        )
 
         p.put(
             valid_group=WithReset(p.valid & p.ends_group & how.int8),
@@ -255,9 +260,12 @@ class Reducer(Component):
         )
         self._align(p, lanes)
         self._int8(
-            Pipeline(m, valid=WithReset(p.valid_group), group_exponent=p.group_exponent), lanes
+            Pipeline(m, "int8", valid=WithReset(p.valid_group), group_exponent=p.group_exponent),
+            lanes,
         )
-        sums = Pipeline(m, valid=WithReset(p.valid_sum), ends_row=p.ends_row, e=p.e, peak=p.maximum)
+        sums = Pipeline(
+            m, "sums", valid=WithReset(p.valid_sum), ends_row=p.ends_row, e=p.e, peak=p.maximum
+        )
         self._sum(sums, lanes)
         self._row_result(m, maxima, sums, sums_rows)
         return m

@@ -3,7 +3,7 @@
 from typing import Any
 
 from amaranth import Cat, Module, Mux, Signal, Value
-from amaranth.lib import stream
+from amaranth.lib import data, stream
 from amaranth.lib.wiring import In, Out
 
 from twinmac.rtl.blocks import bf16
@@ -20,13 +20,14 @@ from twinmac.rtl.interfaces import (
     L2Write,
     flag,
     instruction_layout,
+    require_lanes,
 )
-from twinmac.rtl.sfu.decoder import Decoded, decode
+from twinmac.rtl.sfu.decoder import decode, decoded_layout
 from twinmac.rtl.sfu.lanes import Lanes
 from twinmac.rtl.sfu.mask import Mask
 from twinmac.rtl.sfu.reducer import Reducer
 from twinmac.spec.isa import VECTOR, VectorFlags
-from twinmac.spec.layout import GROUP
+from twinmac.spec.layout import LANES
 
 
 class Sfu(Component):
@@ -36,10 +37,16 @@ class Sfu(Component):
     clock after that, nothing moves until the next: its clock may stop.
 
     A word enters when its operands are there and L2 has room, and then cannot stall. It passes
-    the `Lanes`, and leaves as BF16 or goes on through the `Reducer`.
+    the `Lanes`, and leaves as BF16 or goes on through the `Reducer`. With each `write`, `written`
+    says whether it is a row result, and whether it is the instruction's last of that kind.
+
+    With fewer `lanes` than a word of L2 has, only so many values of each word are used. A group of
+    INT8 is always two words.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int = LANES) -> None:
+        require_lanes(lanes)
+        self.lanes = lanes
         super().__init__(
             {
                 "instruction": In(stream.Signature(instruction_layout(VECTOR))),
@@ -49,14 +56,15 @@ class Sfu(Component):
                 "arguments": Out(ArgumentRead),
                 "direct": In(stream.Signature(WORD_BITS)),
                 "write": Out(L2Write),
+                "written": Out(data.StructLayout({"is_row_result": 1, "is_last": 1})),
                 "done": Out(1),
             }
         )
         self._op: Any = Signal.like(self.instruction.payload, name="op", reset_less=True)
-        self._how: Any = Signal(Decoded, name="how", reset_less=True)
+        self._how: Any = Signal(decoded_layout(lanes), name="how", reset_less=True)
         self._start = Signal(name="start")
-        self._shift = Signal(bf16.BITS, name="shift", reset_less=True)
-        self._hidden = Signal(GROUP, name="hidden", reset_less=True)
+        self._shift = Signal(bf16.BITS, name="held_shift", reset_less=True)
+        self._hidden = Signal(2 * lanes, name="hidden", reset_less=True)
 
     def _walk(
         self, m: Module, name: str, wanted: Any, words: Any = None, label: str = ""
@@ -155,9 +163,9 @@ class Sfu(Component):
         with m.If(reducer.row_valid):
             m.d.sync += row.eq(reducer.row)
 
-        p = Pipeline(m)
+        p = Pipeline(m, "write")
         source = Cat(reducer.int8_next, ~word_next)
-        word = choose(m, "word", source, [y, reducer.int8, delay(m, row, name="row")])
+        word = choose(m, "word", source, [y, reducer.int8, delay(m, row)])
         p.clock(
             valid_word=WithReset(word_next), valid_row=WithReset(row_next), int8=reducer.int8_next
         )
@@ -166,12 +174,15 @@ class Sfu(Component):
             valid=WithReset(p.valid_word | p.valid_row),
             address=unwrapped(Mux(p.valid_row, rows.address(), dest.address())),
             exponent=Mux(p.int8, reducer.group_exponent, 0),
+            is_last=Mux(p.valid_row, rows.last.all(), dest.last.all()),
         )
         m.d.comb += [
             write.valid.eq(p.valid),
             write.address.eq(p.address),
             write.word.data.eq(word),
             write.word.exponent.eq(p.exponent),
+            self.written.is_row_result.eq(p.valid_row),
+            self.written.is_last.eq(p.is_last),
         ]
         return dest.step.valid | rows.step.valid
 
@@ -179,9 +190,9 @@ class Sfu(Component):
         m, op, how = Module(), self._op, self._how
         self._read(m)
         words = self._admit(m)
-        m.submodules.mask = mask = Mask()
-        m.submodules.lanes = lanes = Lanes()
-        m.submodules.reducer = reducer = Reducer()
+        m.submodules.mask = mask = Mask(self.lanes)
+        m.submodules.lanes = lanes = Lanes(self.lanes)
+        m.submodules.reducer = reducer = Reducer(self.lanes)
         enters, ends_row = fire(words.step), words.last[2]
         m.d.comb += [
             mask.instruction.eq(op),
@@ -218,5 +229,5 @@ class Sfu(Component):
         writing = self._write(m, bf16_next, lanes.y.as_value(), reducer)
         ready_next = one_at_a_time(m, self, self._start, words.step.valid | writing)
         new = self.instruction.payload
-        capture(m, ready_next, Cat(op, how), Cat(new, decode(m, new)))
+        capture(m, "ready", ready_next, Cat(op, how), Cat(new, decode(m, new, self.lanes)))
         return m
