@@ -93,7 +93,7 @@ def test_a_file_that_appears_during_the_work_is_kept(twinmac, toy, monkeypatch):
         scratch.write_text("converted")
         Path("out").write_text("mine")
 
-    monkeypatch.setattr("twinmac.quantize.convert.convert", convert)
+    monkeypatch.setattr("twinmac.runtime.source.ModelSource.convert", convert)
     assert "out is in the way" in twinmac("convert", toy, "-o", "out").err
     assert Path("out").read_text() == "mine"
 

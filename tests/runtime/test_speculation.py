@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 import twinmac
 from tests.random_checkpoint import write_checkpoint
@@ -106,15 +107,16 @@ def test_the_choice_walks_down_a_tree_for_as_long_as_it_is_right():
 
 
 def test_conversion_stores_the_models_own_top_choices(converted, model):
+    """They are its draft's. Two roundings to 4 bits share about four fifths of their odds."""
     choices = ConvertedModel.open(converted).choices
-    first = np.flatnonzero(choices.shares.sum(1))[0]
     prompt = model.encode(PROSE[0], raw=True)
-    assert choices.text[: first + 1].tolist() == prompt[-3:]
-    row = model.logits(prompt)[-1]
-    best = np.argsort(-row, kind="stable")[:CHOICES]
-    odds = np.exp(1.5 * (row[best] - row.max()))
-    stored = dict(zip(choices.tokens[first].tolist(), choices.shares[first], strict=True))
-    assert [stored[it] for it in best] == pytest.approx(odds / odds.sum(), abs=2e-3)
+    assert choices.text[:3].tolist() == prompt[-3:]
+    assert not choices.shares[:2].any()
+    rows = model.logits(prompt + choices.text[3:20].tolist())[len(prompt) - 1 :]
+    odds = softmax(1.5 * rows, axis=1)
+    odds /= np.sort(odds, axis=1)[:, -CHOICES:].sum(axis=1, keepdims=True)
+    shared = np.minimum(np.take_along_axis(odds, choices.tokens[2:20], 1), choices.shares[2:20])
+    assert shared.sum(axis=1).mean() > 2 / 3
 
 
 def test_the_real_model_gains_on_an_open_question():

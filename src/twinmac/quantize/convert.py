@@ -28,6 +28,7 @@ from twinmac.models.text import Text
 from twinmac.quantize import BITS, RECIPE_VERSION, Recipe
 from twinmac.quantize.allocation import allocate, head_effects, typical_allocation
 from twinmac.quantize.calibration import (
+    Calibration,
     Writer,
     calibrate,
     calibration_shape,
@@ -117,14 +118,8 @@ class _Conversion:
         if self._work.has("plan"):
             self._advance(_SHARES["draft"] + _SHARES["text"] + _SHARES["effects"])
             return self._work.load("plan")
-        draft = self._write("draft", self._plain, self._draft_sections(), {})
-        with open_writer(ConvertedModel(draft), self.model) as write:
-            given = self._plain.graph, self._text, self._recipe, write
-            tokens, importance, choices = calibrate(
-                *given, lambda it: self._advance(it * _SHARES["text"])
-            )
-        draft.unlink()
-        gc.collect()  # The emulator holds all of it.
+        tokens, importance, choices = self._calibrate(open_writer)
+        gc.collect()  # The emulator held all of the draft.
         device = allocate(self._plain, self._recipe.bits, self._effects(tokens))
         codes = [it.format.code for it in device.matrices.values()]
         stored = np.frombuffer(choices.to_bytes(), np.uint8)
@@ -175,6 +170,13 @@ class _Conversion:
             "choices": plan["choices"].tobytes(),
         }
         return self._write("rounded", device, (work.load(it)["sections"] for it in names), others)
+
+    def _calibrate(self, open_writer: OpenWriter) -> Calibration:
+        draft = self._write("draft", self._plain, self._draft_sections(), {})
+        with open_writer(ConvertedModel(draft), self.model) as write:
+            draft.unlink()
+            given = self._plain.graph, self._text, self._recipe, write
+            return calibrate(*given, lambda it: self._advance(it * _SHARES["text"]))
 
     def _draft_sections(self) -> Iterable[NDArray[Any]]:
         device, flow, shared = self._plain, self.model.begin(self._survey), {}

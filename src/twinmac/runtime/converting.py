@@ -7,8 +7,7 @@ from twinmac.errors import TwinmacError
 from twinmac.models.checkpoint import Checkpoint
 from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
-from twinmac.quantize import Recipe
-from twinmac.quantize.convert import convert
+from twinmac.quantize import Recipe, convert
 from twinmac.runtime.checking import check
 from twinmac.runtime.writing import open_writer
 
@@ -25,4 +24,4 @@ def convert_and_check(
             )
         return {"check": json.dumps(found).encode()} if found else {}
 
-    convert(checkpoint, output, recipe, open_writer, checked)
+    convert.convert(checkpoint, output, recipe, open_writer, checked)
