@@ -186,7 +186,7 @@ def test_a_model_that_overflows_is_refused(tmp_path, checkpoint, calibration):
 
 def test_after_the_draft_memory_follows_the_layer_and_not_the_model(tmp_path, whole, monkeypatch):
     def allocate(*arguments, original=conversion.allocate):
-        tracemalloc.reset_peak()
+        tracemalloc.clear_traces()
         return original(*arguments)
 
     monkeypatch.setattr(conversion, "allocate", allocate)
