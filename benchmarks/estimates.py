@@ -43,7 +43,7 @@ def print_row(name: str, label: str, mhz: int) -> None:
     short, long = (figures(name, mhz, prompt_tokens=it, new_tokens=1) for it in (256, 2048))
     cells = [
         f"{short['memory']['total_bytes'] / 1e6:,.0f}" + " (too large)" * (not short["fits"]),
-        f"{short['prefill']['cycles'] / mhz / 1e6:.2f}",
+        f"{short['first_token_s']:.2f}",
         *(f"{each['prefill']['tokens_per_s']:,.0f}" for each in (short, long)),
         f"{short['decode']['tokens_per_s']:.1f}",
         f"{short['decode']['roofline']['share']:.0%}",

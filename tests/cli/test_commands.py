@@ -135,10 +135,11 @@ def test_bench_reports_plain_decode_apart_from_speculation(twinmac, converted):
     assert 512 * 2048 <= figures["matmul"]["cycles"] <= 512 * 2048 / 0.9
 
 
-def test_bench_writes_a_table_a_trace_and_plots(twinmac, tmp_path):
+@pytest.mark.parametrize("command", ["bench", "estimate"])
+def test_a_table_a_trace_and_plots_are_written(twinmac, tmp_path, command):
     folder = write_checkpoint(tmp_path / "$a_<b>$", hidden_size=16, intermediate_size=16)
     files = "--trace", tmp_path / "trace.json", "--plot", tmp_path / "plots"
-    result = twinmac("bench", folder, "--new-tokens", 1, *files)
+    result = twinmac(command, folder, "--new-tokens", 1, *files)
     assert re.search(r"GEMV cores busy +[\d.]+% +[\d.]+%", result.out)
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     roofline, timeline = (
@@ -146,7 +147,8 @@ def test_bench_writes_a_table_a_trace_and_plots(twinmac, tmp_path):
         for name in ("roofline.svg", "timeline.svg")
     )
     assert "$a_<b>$, 300 MHz design target" in roofline
-    assert "decode, layer 0 (model)" in timeline
+    assert "decode, layer 0 (model)" in timeline and "softmax" in timeline
+    assert re.search(r"by operation .*\n\w+ +[\d,]+ +[\d.]+%", result.out)
 
 
 def test_estimate_and_disasm_need_only_the_config(twinmac, checkpoint, tmp_path):

@@ -14,7 +14,7 @@ from twinmac.models.converted import is_converted
 WRITERS = {
     "convert {toy} -o out": "out",
     "bench {model} --new-tokens 1 --no-speculation --trace out": "out",
-    "bench {model} --new-tokens 1 --no-speculation --plot out": "out/timeline.svg",
+    "estimate {model} --new-tokens 1 --plot out": "out/timeline.svg",
     "verilog scaler -o out": "out/rtl/scaler.v",
     "verilog dual-mac --depth 4 -o out": "out/primitives/DSP48E2.v",
     "kit --hardware tiny -o out": "out/Makefile",

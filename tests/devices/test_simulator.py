@@ -54,7 +54,7 @@ def test_arguments_left_out_are_zero(device):
 
 
 def test_an_empty_program_runs(device):
-    assert device.run(program(), trace=True).spans == ()
+    assert device.run(program(), trace=True).spans is None
 
 
 def test_spans_follow_each_instruction_on_its_own_unit(device):
@@ -67,7 +67,7 @@ def test_spans_follow_each_instruction_on_its_own_unit(device):
     assert vector.end_cycle <= last.start_cycle < last.end_cycle <= report.cycles
     active = vector.end_cycle - vector.start_cycle
     assert active == pytest.approx(report.counters["vector_active"], abs=2)
-    assert device.run(instructions).spans == ()
+    assert device.run(instructions).spans is None
 
 
 @pytest.mark.parametrize(

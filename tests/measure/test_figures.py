@@ -65,13 +65,17 @@ def test_eval_agrees_with_scipy_over_the_windows(converted, checkpoint, own_cach
 
 
 def test_the_roofline_is_the_boards_known_limit(tmp_path):
-    # 106.2M MACs a prompt token at 614 GMAC/s; 71.5 MB and the KV cache a new one at 13.33 GB/s.
+    """A prompt token has 3.54M MACs and attention's 0.59M in 29 layers, at 614 GMAC/s.
+
+    A new one has 71.5 MB and the KV cache, at 13.33 GB/s.
+    """
     figures = twinmac.estimate(write_config(tmp_path), prompt_tokens=1024, new_tokens=1)
     prefill, decode = (figures[phase]["roofline"] for phase in ("prefill", "decode"))
     assert (prefill["bound"], decode["bound"]) == ("compute", "memory")
-    assert prefill["tokens_per_s"] == pytest.approx(5785, rel=0.01)
+    assert prefill["tokens_per_s"] == pytest.approx(614e9 / 29 / 4.13e6, rel=0.01)
     assert decode["tokens_per_s"] == pytest.approx(160, rel=0.01)
     assert figures["memory"]["weights_bytes"] == pytest.approx(71.5e6, rel=0.01)
+    assert figures["first_token_s"] == pytest.approx(figures["prefill"]["cycles"] / 300e6)
     assert figures["fits"]
 
 
@@ -113,7 +117,7 @@ def test_a_trace_has_every_instruction_and_no_overlap_on_a_track(model, tmp_path
     write_trace(tmp_path / "trace.json", traces, clock_mhz=300)
     records = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     slices = [record for record in records if record["ph"] == "X"]
-    assert len(slices) == sum(len(program) for program, _ in traces)
+    assert len(slices) == sum(len(it.program) for it in traces)
     cycles = prefill.cycles + decode.cycles / 3
     assert max(it["ts"] + it["dur"] for it in slices) == pytest.approx(cycles / 300, rel=0.01)
     ends = {record["tid"]: 0 for record in records if record["name"] == "thread_name"}

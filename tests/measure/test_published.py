@@ -14,7 +14,7 @@ def test_it_compiles_and_decodes_at_the_memory_roofline(tmp_path, name):
     figures = twinmac.estimate(write_config(tmp_path, name), prompt_tokens=256, new_tokens=1)
     assert figures["decode"]["roofline"]["bound"] == "memory"
     assert 0.95 <= figures["decode"]["roofline"]["share"] < 1
-    assert figures["prefill"]["roofline"]["share"] < 16 / 15  # Most rows skip the last layer.
+    assert figures["prefill"]["roofline"]["share"] < 1
     assert figures["fits"] == (name not in TOO_LARGE)
 
 

@@ -1,17 +1,14 @@
 """`twinmac bench`."""
 
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from twinmac.cli import options
-from twinmac.cli.output import print_json, print_phases, print_table
+from twinmac.cli.output import print_json, print_table
+from twinmac.cli.phases import print_phases
 from twinmac.errors import TwinmacError
 from twinmac.runtime import defaults
-
-_PLOTS = ("roofline.svg", "timeline.svg")
 
 
 def bench(
@@ -39,12 +36,8 @@ def bench(
     matmul: Annotated[
         bool, Option("--matmul", help="Also time a 512 × 2,048 × 2,048 matmul.")
     ] = False,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto.")
-    ] = None,
-    plot: Annotated[
-        Path | None, Option(metavar="DIR", help="Write roofline.svg and timeline.svg there.")
-    ] = None,
+    trace: options.Trace = None,
+    plot: options.Plot = None,
     bits: options.Bits = None,
     backend: options.DeviceBackend = "emulator",
     hardware: options.HardwareName = "kv260",
@@ -55,11 +48,9 @@ def bench(
 
     Example: twinmac bench HuggingFaceTB/SmolLM2-135M-Instruct --backend rtl --decode-only
     """
-    from twinmac.host.outputs import writing_file, writing_folder
     from twinmac.measure import bench
-    from twinmac.perf.plots import plot_roofline, plot_timeline, require_matplotlib
-    from twinmac.perf.roofline import phase_figures
-    from twinmac.perf.timeline import TRACE_SIGNATURE, write_trace
+    from twinmac.perf.figures import phase_figures
+    from twinmac.perf.pictures import pictures
     from twinmac.runtime.context import check_lengths, choose_context, pool_for
     from twinmac.runtime.model import Model
     from twinmac.runtime.source import ModelSource, recipe_for
@@ -67,15 +58,10 @@ def bench(
     # A run on the RTL takes minutes, so whatever can be refused is refused before it.
     if backend == "board" and (trace or plot):
         raise TwinmacError("the board records no timeline: use --backend rtl or emulator")
-    if plot:
-        require_matplotlib()
     if new_tokens is None:
         new_tokens = defaults.RTL_NEW_TOKENS if backend == "rtl" else defaults.NEW_TOKENS
 
-    with ExitStack() as outputs:
-        plots = plot and outputs.enter_context(writing_folder(plot, _PLOTS))
-        trace = trace and outputs.enter_context(writing_file(trace, TRACE_SIGNATURE))
-
+    with pictures(trace, plot) as draw:
         source = ModelSource(model, recipe=recipe_for(bits))
         context = choose_context(source.graph, context)
         check_lengths(prompt_tokens, new_tokens, context, guesses)
@@ -95,18 +81,11 @@ def bench(
         if matmul:
             figures["matmul"] = bench.measure_matmul(backend, loaded.hardware)
         (print_json if as_json else _print)(figures)
-
-        clock_mhz = figures["clock_mhz"]
-        if trace:
-            write_trace(trace, prefill.traces + decode.traces, clock_mhz)
-        if plots:
-            roofline, timeline = (plots / name for name in _PLOTS)
-            plot_roofline(roofline, loaded.source.name, figures, loaded.hardware)
-            plot_timeline(timeline, {"prefill": prefill.traces, "decode": decode.traces}, clock_mhz)
+        draw(loaded.source.name, figures, loaded.hardware, prefill, decode)
 
 
 def _print(figures: dict[str, Any]) -> None:
-    print_phases(figures, units=True)
+    print_phases(figures)
     if "speculation" in figures:
         rows: list[tuple[str, ...]] = [
             ("speculation", "tokens", "passes", "plain tokens/s", "tokens/s", "gain", "same tokens")

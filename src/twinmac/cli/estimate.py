@@ -6,7 +6,8 @@ from typer import Argument, Option
 
 import twinmac
 from twinmac.cli import options
-from twinmac.cli.output import megabytes, print_json, print_phases, print_table
+from twinmac.cli.output import megabytes, print_json, print_table
+from twinmac.cli.phases import print_phases
 from twinmac.runtime import defaults
 
 
@@ -16,6 +17,8 @@ def estimate(
     new_tokens: Annotated[int, Option(help="Tokens to decode.")] = defaults.NEW_TOKENS,
     guesses: options.Guesses = 0,
     streams: options.Streams = 1,
+    trace: options.Trace = None,
+    plot: options.Plot = None,
     bits: options.Bits = None,
     hardware: options.HardwareName = "kv260",
     context: options.Context = None,
@@ -34,10 +37,12 @@ def estimate(
         guesses=guesses,
         streams=streams,
         bits=bits,
+        trace=trace,
+        plot=plot,
     )
     if as_json:
         return print_json(figures)
-    print_phases(figures, units=False)
+    print_phases(figures)
     print()
     memory = {name: megabytes(size) for name, size in figures["memory"].items()}
     print_table(

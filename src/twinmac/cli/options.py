@@ -29,6 +29,10 @@ Context = Annotated[
         show_default=f"{defaults.CONTEXT}, or the model's limit",
     ),
 ]
+Trace = Annotated[Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto.")]
+Plot = Annotated[
+    Path | None, Option(metavar="DIR", help="Write roofline.svg and timeline.svg there.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path, Option("--output", "-o", help="Where to write it.")]
 

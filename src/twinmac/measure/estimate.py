@@ -4,11 +4,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from twinmac.compiler.batches import plan_batches, stream_batch
+from twinmac.compiler.batches import Batch, plan_batches, stream_batch
 from twinmac.compiler.memory.ddr import STATE, WEIGHTS
 from twinmac.compiler.model import CompiledModel
 from twinmac.models.rows import text_rows
-from twinmac.perf.roofline import phase_figures
+from twinmac.perf.cycles import predict
+from twinmac.perf.figures import phase_figures
+from twinmac.perf.pictures import pictures
+from twinmac.perf.timeline import Run
 from twinmac.perf.usage import Usage
 from twinmac.runtime import defaults
 from twinmac.runtime.context import (
@@ -33,6 +36,8 @@ def estimate(
     guesses: int = 0,
     streams: int = 1,
     bits: float | None = None,
+    trace: str | Path | None = None,
+    plot: str | Path | None = None,
 ) -> dict[str, Any]:
     """The figures of `twinmac estimate --json`. It needs a model's config.json and no weights."""
     hardware, shape = load_hardware(hardware), read_shape(model, bits)
@@ -41,19 +46,35 @@ def estimate(
     pool = pool_for(streams, prompt_tokens + new_tokens + guesses, context)
     compiled = CompiledModel(shape, hardware, context, choose_pages(context, streams, pool))
     check_rows(compiled, streams, guesses)
-    prefill, decode = Usage(streams * prompt_tokens), Usage(streams * new_tokens)
-    for batch in plan_batches(text_rows([0] * prompt_tokens, 0, "last"), compiled.max_tokens):
-        predicted = compiled.predict(batch)
-        for _ in range(streams):
-            prefill.add(*predicted)
-    for position in range(prompt_tokens, prompt_tokens + new_tokens):
-        batch = stream_batch(streams, position, compiled.ddr.pages, 1 + guesses)
-        decode.add(*compiled.predict(batch))
-    figures = phase_figures(compiled.graph, compiled.hardware, prefill, decode, streams)
+    with pictures(trace, plot) as draw:
+        prefill, decode = _predict(compiled, prompt_tokens, new_tokens, guesses, streams)
+        figures = phase_figures(compiled.graph, hardware, prefill, decode, streams)
+        draw(str(model), figures, hardware, prefill, decode)
     for phase in ("prefill", "decode"):
         for measured in ("seconds", "host_seconds", "tokens_per_s_with_host"):
             del figures[phase][measured]
     return figures | _memory(compiled)
+
+
+def _predict(
+    compiled: CompiledModel, prompt_tokens: int, new_tokens: int, guesses: int, streams: int
+) -> tuple[Usage, Usage]:
+    """As in `bench`, the first prompt and the first pass after them are traced."""
+
+    def run(batch: Batch, trace: bool) -> Run:
+        program, arguments = compiled.prepare(batch)
+        return Run(program, arguments, predict(program, arguments, compiled.hardware, trace))
+
+    prefill, decode = Usage(streams * prompt_tokens), Usage(streams * new_tokens)
+    batches = plan_batches(text_rows([0] * prompt_tokens, 0, "last"), compiled.max_tokens)
+    reading = [run(it, trace=True) for it in batches]
+    for each in reading * streams:
+        prefill.add(each)
+    del prefill.traces[len(reading) :]
+    for position in range(prompt_tokens, prompt_tokens + new_tokens):
+        batch = stream_batch(streams, position, compiled.ddr.pages, 1 + guesses)
+        decode.add(run(batch, trace=position == prompt_tokens))
+    return prefill, decode
 
 
 def _memory(compiled: CompiledModel) -> dict[str, Any]:

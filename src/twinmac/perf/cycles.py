@@ -6,7 +6,7 @@ from twinmac.host.native import Kernel
 from twinmac.perf.rates import rates_of
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import Unit
-from twinmac.spec.program import Arguments, Program, Report, Span, require_arguments
+from twinmac.spec.program import Arguments, Program, Report, require_arguments, spans_of
 from twinmac.spec.registers import COUNTERS
 from twinmac.spec.table import decode
 
@@ -50,5 +50,4 @@ def predict(
     counters = {name: round(count) for name, count in zip(COUNTERS, counts.item(), strict=True)}
     if not trace:
         return Report("model", counters)
-    times = spans.round().astype(int).T.tolist()
-    return Report("model", counters, tuple(map(Span, table["instruction"].tolist(), *times)))
+    return Report("model", counters, spans_of(table["instruction"], spans.round()))

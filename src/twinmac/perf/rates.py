@@ -18,7 +18,7 @@ def rates_of(hardware: Hardware) -> NDArray[np.void]:
     """One record. A line takes `line_clocks` with all ports busy, `port_line_clocks` with one."""
     ddr, clocks, gemm, ports = hardware.ddr, hardware.clocks, hardware.gemm, hardware.memory.ports
     per_ns = clocks.core_mhz / 1000
-    port_line = LINE_BYTES / min(ddr.gb_per_s[0], 16 * clocks.axi_mhz / 1000) * per_ns
+    port_line = LINE_BYTES / min(ddr.gb_per_s[0], hardware.port_gb_per_s) * per_ns
     skews = row_skew(gemm.height - 1, gemm.cascade) + column_skew(gemm.width - 1)
     counts = {
         "arrays": gemm.arrays,

@@ -7,12 +7,24 @@ from typing import Any, NamedTuple
 
 from twinmac.spec.instruction import INSTRUCTION_BYTES, Unit
 from twinmac.spec.isa import FORMATS, Opcode
-from twinmac.spec.program import Label, Program, Report
-
-Traces = Sequence[tuple[Program, Report]]
+from twinmac.spec.program import Arguments, Label, Program, Report, Spans
 
 TRACE_SIGNATURE = rb'\{"traceEvents": \[\{"ph": "M", [^}]*"args": \{"name": "NPU: '
 _LANES_PER_UNIT = 100
+
+
+class Run(NamedTuple):
+    program: Program
+    arguments: Arguments
+    report: Report
+
+    @property
+    def spans(self) -> Spans:
+        assert self.report.spans is not None
+        return self.report.spans
+
+
+Traces = Sequence[Run]
 
 
 class Event(NamedTuple):
@@ -30,9 +42,9 @@ class Event(NamedTuple):
 def events(traces: Traces) -> Iterator[Event]:
     """The instructions of some passes, each pass following straight on from the last."""
     offset = 0
-    for program, report in traces:
-        for span in report.spans:
-            index, start, end = span.instruction, span.start_cycle, span.end_cycle
+    for run in traces:
+        program, _, report = run
+        for index, start, end in run.spans.tolist():
             opcode = Opcode(program.code[index * INSTRUCTION_BYTES])
             yield Event(index, opcode, program.labels[index], offset + start, offset + end)
         offset += report.cycles
@@ -41,7 +53,7 @@ def events(traces: Traces) -> Iterator[Event]:
 def write_trace(path: Path, traces: Traces, clock_mhz: float) -> None:
     """Chrome's trace format. Slices of one track must nest, so overlapping ones get lanes."""
     lanes: dict[Unit, list[int]] = {unit: [] for unit in Unit}
-    sources = " and then ".join(dict.fromkeys(report.source for _, report in traces))
+    sources = " and then ".join(dict.fromkeys(it.report.source for it in traces))
     records = [_name("process_name", 0, f"NPU: {sources} cycles, {clock_mhz:g} MHz design target")]
     for event in events(traces):
         ends = lanes[event.unit]

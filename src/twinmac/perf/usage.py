@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from twinmac.spec.program import Program, Report
+from twinmac.perf.timeline import Run
 
 HOST_SLOWDOWN = 12
 """We assume that a core of the board takes this many times as long as one of a desktop."""
@@ -25,17 +25,18 @@ class Usage:
     counters: Counter[str] = field(default_factory=Counter, repr=False)
     trace: bool = field(default=False, repr=False)
     """Whether a pass should record its instructions' times, which then go to `traces`."""
-    traces: list[tuple[Program, Report]] = field(default_factory=list, repr=False)
+    traces: list[Run] = field(default_factory=list, repr=False)
 
-    def add(self, program: Program, report: Report, follows: bool = False) -> None:
+    def add(self, run: Run, follows: bool = False) -> None:
+        report = run.report
         self.passes += 1
         self.host_seconds += report.host_seconds if follows else 0
         self.cycles += report.cycles
         self.ddr_bytes += report.ddr_bytes
         self.cycles_source = report.source
         self.counters.update(report.counters)
-        if report.spans:
-            self.traces.append((program, report))
+        if report.spans is not None:
+            self.traces.append(run)
 
     def __add__(self, other: "Usage") -> "Usage":
         names = ("tokens", "passes", "seconds", "host_seconds", "cycles", "ddr_bytes", "counters")

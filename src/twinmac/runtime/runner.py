@@ -18,13 +18,13 @@ from twinmac.models.converted import ConvertedModel
 from twinmac.models.reference import FloatModel
 from twinmac.models.rows import Row
 from twinmac.models.settings import MAX_SIZE
+from twinmac.perf.timeline import Run
 from twinmac.perf.usage import Usage
 from twinmac.runtime.logits import LogitRows, lay_out
 from twinmac.runtime.pool import Copy, Pool
 from twinmac.runtime.prices import PriceList
 from twinmac.spec.layout import PAGE_SLOTS
 from twinmac.spec.numbers import from_bf16
-from twinmac.spec.program import Program, Report
 
 _FLOAT_BATCH_TOKENS = 256
 _NO_LOGITS = np.zeros((0, 0), np.int16)
@@ -32,12 +32,12 @@ _NO_LOGITS = np.zeros((0, 0), np.int16)
 
 class Outcome(NamedTuple):
     logits: LogitRows
-    trace: tuple[Program, Report] | None = None
+    run: Run | None = None
 
     def add_to(self, usage: Usage, follows: bool = False) -> None:
         """The host's time counts if the pass `follows` straight on another."""
-        if self.trace:
-            usage.add(*self.trace, follows)
+        if self.run:
+            usage.add(self.run, follows)
         else:
             usage.passes += 1
 
@@ -138,7 +138,7 @@ class DeviceRunner(Runner):
     def copy_page(self, source: int, target: int) -> Outcome:
         program, arguments = self.compiled.page_copy(source, target)
         report = self.device.run(program, arguments)
-        return Outcome(LogitRows(_NO_LOGITS, NotImplemented), (program, report))
+        return Outcome(LogitRows(_NO_LOGITS, NotImplemented), Run(program, arguments, report))
 
     def prepare(self, batch: Batch, trace: bool = False) -> _Plan:
         launch = self.device.prepare(*self.compiled.prepare(batch), trace)
@@ -152,9 +152,8 @@ class DeviceRunner(Runner):
     def finish(self) -> Outcome:
         launch, rows = self._plan
         report, bits = self.device.wait(), self._logit_bits(rows)
-        return Outcome(
-            LogitRows(bits, partial(self._logit_values, bits, rows)), (launch.program, report)
-        )
+        run = Run(launch.program, launch.registers, report)
+        return Outcome(LogitRows(bits, partial(self._logit_values, bits, rows)), run)
 
     def write_input(self, tokens: Sequence[int]) -> None:
         row_bytes, embedding = self._ddr.input_row_bytes, self._model.embedding

@@ -176,10 +176,15 @@ class Hardware:
         return (self.gemm if engine == Opcode.GEMM else self.gemv).max_rows
 
     @property
+    def port_gb_per_s(self) -> float:
+        """What one port of 128 bits can carry."""
+        return 16 * self.clocks.axi_mhz / 1000
+
+    @property
     def peak_bytes_per_clock(self) -> float:
         """What DDR delivers in one core clock with every port busy."""
         ports = self.memory.ports
-        gb_per_s = min(self.ddr.gb_per_s[ports - 1], ports * 16 * self.clocks.axi_mhz / 1000)
+        gb_per_s = min(self.ddr.gb_per_s[ports - 1], ports * self.port_gb_per_s)
         return gb_per_s * 1000 / self.clocks.core_mhz
 
     @property

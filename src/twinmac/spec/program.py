@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from twinmac.spec.isa import MAX_INSTRUCTIONS
 
 Arguments: TypeAlias = "Sequence[int] | NDArray[np.uint32]"
 """For registers 1, 2, …"""
+Spans: TypeAlias = "np.recarray[Any, Any]"
 
 
 class Label(NamedTuple):
@@ -61,13 +62,10 @@ def require_arguments(arguments: Arguments) -> NDArray[np.uint32]:
     return registers
 
 
-@dataclass(frozen=True)
-class Span:
-    """When an instruction started and finished, in core clocks from the doorbell."""
-
-    instruction: int
-    start_cycle: int
-    end_cycle: int
+def spans_of(instructions: NDArray[Any], times: NDArray[Any]) -> Spans:
+    """When each that ran started and finished, in core clocks from the doorbell."""
+    columns = np.array([instructions, *times.T], np.int64)
+    return np.rec.fromarrays(list(columns), names="instruction,start_cycle,end_cycle")
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class Report:
     source: Literal["rtl", "model", "board"]
     counters: dict[str, int]
     """By the names in `registers.COUNTERS`."""
-    spans: tuple[Span, ...] = field(default=(), repr=False)
+    spans: "Spans | None" = field(default=None, repr=False, compare=False)
     """Only where a trace was asked for."""
     host_seconds: float = field(default=0.0, compare=False)
     """From the interrupt of the run before to the doorbell of this one."""

@@ -12,7 +12,7 @@ from twinmac.devices.simulator.build import simulator_library
 from twinmac.devices.simulator.harness import Conditions, Harness
 from twinmac.spec.config import Hardware
 from twinmac.spec.instruction import Unit
-from twinmac.spec.program import Report, Span
+from twinmac.spec.program import Report, Spans, spans_of
 from twinmac.spec.table import Table, decode
 
 
@@ -56,11 +56,11 @@ class Simulator(Driver):
         return report
 
 
-def _spans(table: Table, events: NDArray[np.uint64]) -> tuple[Span, ...]:
+def _spans(table: Table, events: NDArray[np.uint64]) -> Spans:
     """Each unit works in order, so its n-th start and n-th finish are its n-th instruction's."""
     cycles, bits = events.T
     times = np.empty((len(table), 2), np.int64)
     for unit in Unit:
         for end in (0, 1):
             times[table["unit"] == unit, end] = cycles[bits >> (2 * unit + end) & 1 == 1]
-    return tuple(map(Span, table["instruction"].tolist(), *times.T.tolist()))
+    return spans_of(table["instruction"], times)

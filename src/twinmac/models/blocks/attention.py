@@ -108,6 +108,9 @@ class Attention(Block):
         """An INT8 key and value for each head, each with a BF16 scale."""
         return min(self.window or visible, visible) * 2 * self.kv_heads * (self.head_size + 2)
 
+    def state_macs(self, visible: int) -> int:
+        return min(self.window or visible, visible) * 2 * self.heads * self.head_size
+
     def freedoms(self) -> tuple[Freedom, ...]:
         return Rotatable("v", "o"), Multiplied("q", "k", self.qk_norm, shifts=not self.score_cap)
 

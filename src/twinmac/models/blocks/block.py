@@ -181,6 +181,10 @@ class Block(ABC):
         """That the device must read for one token, which the roofline counts."""
         return 0
 
+    def state_macs(self, visible: int) -> int:
+        """That the engines must do with that state for one token."""
+        return 0
+
     def freedoms(self) -> tuple[Freedom, ...]:
         return ()
 
