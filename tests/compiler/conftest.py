@@ -9,6 +9,8 @@ from twinmac.models.checkpoint import open_checkpoint
 from twinmac.models.converted import ConvertedModel
 
 VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+    # A norm after a branch of only 24 channels magnifies the odd token's rounding, in float too.
+    "gemma4": ("gemma4", {"hidden_size_per_layer_input": 88}),
     # Whole blocks take the direct FIFO. Three query heads to a KV head overflow one instruction.
     "blocks": (
         "llama",

@@ -66,7 +66,10 @@ def test_each_bit_more_at_least_halves_the_loss(tmp_path):
 
 
 def test_bits_go_where_they_move_the_logits(tmp_path):
-    """The first FFN adds next to nothing to the stream, and the second most of it."""
+    """The first FFN adds next to nothing to the stream, and the second most of it.
+
+    All that feeds the second matters too, so the bits allow 6 for all but three matrices.
+    """
 
     def lopsided(tensors):
         tensors["model.layers.0.mlp.down_proj.weight"] /= 100
@@ -74,7 +77,7 @@ def test_bits_go_where_they_move_the_logits(tmp_path):
         return tensors
 
     edit_tensors(write_checkpoint(tmp_path, **SIZES), lopsided)
-    convert(open_checkpoint(tmp_path), tmp_path / "model", bits=4.5)
+    convert(open_checkpoint(tmp_path), tmp_path / "model", bits=5.75)
     layers = ConvertedModel.open(tmp_path / "model").graph.layers
     for name in ("up", "gate", "down"):
         assert layers[0].matrices[name].format.bits <= 4

@@ -14,8 +14,9 @@ TOKENS = np.random.default_rng(1).integers(3, 260, 300).tolist()
 
 
 def test_the_real_model_knows_the_capital_of_france():
+    """The float model gives each token of this answer, and its end, a chance of over 0.8."""
     with twinmac.load("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
-        answer = model.generate("What is the capital of France?", max_tokens=32)
+        answer = model.generate("What is the capital of France? Answer briefly.", max_tokens=32)
         assert "Paris" in "".join(answer)
     assert answer.stop_reason == "eos"
 

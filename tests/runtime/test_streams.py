@@ -110,6 +110,8 @@ def test_so_it_has_with_every_kind_of_state(tmp_path, own_cache, family, monkeyp
     waiting, options = list(requests(5, 12, 120, 130)), long_rope(100) if family == "phi3" else {}
     folder = write_checkpoint(tmp_path / "model", family, **options)
     with twinmac.load(folder, context=256, pool=256, draft=folder if options else None) as model:
+        endless = {"logit_bias": dict.fromkeys(model.text.stop_ids, -100)}  # So the pool fills.
+        waiting = [it | endless for it in waiting]
         expected = [alone(model, it) for it in waiting]
         model.scheduler.forget()
         events = watch(model)

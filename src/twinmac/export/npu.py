@@ -10,6 +10,7 @@ from twinmac.host.progress import progress
 from twinmac.spec.config import Hardware
 
 _SOURCES = ("spec/*.py", "rtl/**/*.py", "rtl/**/*.v", "export/npu.py", "export/verilog/*.py")
+_SOURCES += ("export/file_list.py", "host/outputs.py")
 
 
 def npu_key(hardware: Hardware, name: str = "", stops_idle: bool = False) -> str:
