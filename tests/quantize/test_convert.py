@@ -190,6 +190,7 @@ def test_after_the_draft_memory_follows_the_layer_and_not_the_model(tmp_path, wh
         return original(*arguments)
 
     monkeypatch.setattr(conversion, "allocate", allocate)
+    monkeypatch.setattr(conversion, "_ANSWERING_BYTES", 0)  # These stand for large models.
     peaks = []
     for layers in (2, 8):
         sizes = {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 8}
@@ -227,3 +228,12 @@ def test_making_up_for_earlier_errors_pays(tmp_path, checkpoint, whole, monkeypa
     assert divergence(checkpoint, whole, tokens) < divergence(
         checkpoint, tmp_path / "model", tokens
     )
+
+
+def test_a_small_model_adds_its_own_answers_to_the_guesses(
+    tmp_path, checkpoint, whole, monkeypatch
+):
+    monkeypatch.setattr(conversion, "_ANSWERING_BYTES", 0)
+    convert(checkpoint, tmp_path / "large")
+    large, small = (ConvertedModel(it).read("choices") for it in (tmp_path / "large", whole))
+    assert len(small) > len(large) and (small[: len(large)] == large).all()

@@ -3,7 +3,7 @@
 What it writes also gives the table from which it guesses.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice, takewhile
 from typing import Any, NamedTuple
 
@@ -92,15 +92,32 @@ def calibrate(
             kept, doubts = kept[: len(places)], 1 - np.square(found.shares).sum(axis=1)
             tokens.flat[places], is_open.flat[places] = found.text[kept], False
             importance.flat[places] = LEAST_IMPORTANCE + doubts[kept]
-            written.append(found.part(slice(max(len(opener.tokens) - 3, 0), -1)))
+            written.append(_after_opener(opener, found))
             advance(len(places) / tokens.size)
 
     for index, sequence in enumerate(given_sequences(graph, text, recipe)):
         tokens[index, : len(sequence)], importance[index, : len(sequence)] = sequence, 1
-    choices = TopChoices(*map(np.concatenate, zip(*written, strict=True)))
+    choices = _joined(written)
     return Calibration(
         _cover_positions(graph, tokens), _cover_positions(graph, importance), choices
     )
+
+
+def answer_choices(graph: Graph, text: Text, write: Writer) -> TopChoices:
+    """More for the table of guesses: as many answers as calibration has sequences."""
+    count, length = calibration_shape(graph)
+    listed = openers.in_turn(text)
+    asked = _shortened([it for it in listed if it.is_question] or listed, length)
+    orders = [(opener, length) for opener, _ in islice(asked, count)]
+    return _joined(map(_after_opener, (it for it, _ in orders), write(orders)))
+
+
+def _after_opener(opener: Opener, found: TopChoices) -> TopChoices:
+    return found.part(slice(max(len(opener.tokens) - 3, 0), -1))
+
+
+def _joined(parts: Iterable[TopChoices]) -> TopChoices:
+    return TopChoices(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _shortened(listed: list[Opener], length: int) -> Iterator[tuple[Opener, range]]:

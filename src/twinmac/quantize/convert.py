@@ -30,6 +30,7 @@ from twinmac.quantize.allocation import allocate, head_effects, typical_allocati
 from twinmac.quantize.calibration import (
     Calibration,
     Writer,
+    answer_choices,
     calibrate,
     calibration_shape,
     given_sequences,
@@ -49,9 +50,12 @@ from twinmac.spec.weights import WEIGHT_FORMATS
 _SURVEY_SEQUENCES = 3
 _EFFECT_SEQUENCES = 2
 _INPUT_ROWS = 2048
+_ANSWERING_BYTES = 400e6
+"""A model up to this size adds its own answers to the draft's table of guesses. A larger one would
+take minutes, and gains more from a small model's guesses."""
 _WORK_A_SAVE = 30
 """The streams are saved once so many times as long has passed as it took to save them."""
-_SHARES = {"draft": 0.07, "text": 0.2, "effects": 0.02, "layers": 0.62, "head": 0.05, "check": 0.04}
+_SHARES = {"draft": 0.07, "text": 0.2, "effects": 0.02, "layers": 0.58, "head": 0.05, "check": 0.08}
 """Of the time, for the progress bar."""
 
 OpenWriter = Callable[[ConvertedModel, FloatModel], AbstractContextManager[Writer]]
@@ -82,9 +86,13 @@ def convert(
     ):
         conversion = _Conversion(checkpoint, recipe, origin, work, advance)
         finished = conversion.quantize(conversion.plan(open_writer))
-        if check:
-            model = ConvertedModel(finished)
-            more = check(model, conversion.model)
+        model = ConvertedModel(finished)
+        more = check(model, conversion.model) if check else {}
+        if sum(model.graph.sections.values()) <= _ANSWERING_BYTES:
+            with open_writer(model, conversion.model) as write:
+                answers = answer_choices(checkpoint.graph, Text(checkpoint.text), write)
+            more["choices"] = model.read("choices").tobytes() + answers.to_bytes()
+        if more:
             with replacing(finished := work.folder / "whole") as scratch:
                 model.save_with(scratch, more)
         advance(_SHARES["check"])
