@@ -185,7 +185,7 @@ class Driver(Device):
             raise DeviceFaultError(Fault(fault), self._get("fault_instruction"))
         self._may_be_running = False
         counts = transport.read_registers(_COUNTERS, len(COUNTERS))
-        return Report(self._source, dict(zip(COUNTERS, counts, strict=True)), (), host_s)
+        return Report(self._source, dict(zip(COUNTERS, counts, strict=True)), None, host_s)
 
     def close(self) -> None:
         if self._closed:

@@ -64,8 +64,8 @@ def require_arguments(arguments: Arguments) -> NDArray[np.uint32]:
 
 def spans_of(instructions: NDArray[Any], times: NDArray[Any]) -> Spans:
     """When each that ran started and finished, in core clocks from the doorbell."""
-    columns = np.array([instructions, *times.T], np.int64)
-    return np.rec.fromarrays(list(columns), names="instruction,start_cycle,end_cycle")
+    fields = [(name, np.int64) for name in ("instruction", "start_cycle", "end_cycle")]
+    return np.rec.fromarrays([instructions, *times.T], dtype=np.dtype(fields))
 
 
 @dataclass(frozen=True)
