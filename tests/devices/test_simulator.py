@@ -54,7 +54,7 @@ def test_arguments_left_out_are_zero(device):
 
 
 def test_an_empty_program_runs(device):
-    assert device.run(program(), trace=True).spans is None
+    assert len(device.run(program(), trace=True).spans) == 0
 
 
 def test_spans_follow_each_instruction_on_its_own_unit(device):

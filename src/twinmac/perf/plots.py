@@ -97,7 +97,7 @@ def plot_timeline(path: Path, phases: Mapping[str, Traces], clock_mhz: float) ->
 
 def _middle_layer(run: Run) -> tuple[int, int, dict[str, list[tuple[str, int, int]]]]:
     """Its number, its cycles, and each track's bars: an operation with its start and its end."""
-    every = list(events([run]))
+    every = list(events([(run.program, run.report)]))
     layer = max(event.label.layer or 0 for event in every) // 2
     own = [event for event in every if event.label.layer == layer]
     begin, end = min(it.start_cycle for it in own), max(it.end_cycle for it in own)

@@ -1,7 +1,7 @@
 """When each instruction ran, and the same as a trace that Perfetto opens."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,12 +39,11 @@ class Event(NamedTuple):
         return Unit(FORMATS[self.opcode].unit)
 
 
-def events(traces: Traces) -> Iterator[Event]:
+def events(passes: Iterable[tuple[Program, Report]]) -> Iterator[Event]:
     """The instructions of some passes, each pass following straight on from the last."""
     offset = 0
-    for run in traces:
-        program, _, report = run
-        for index, start, end in run.spans.tolist():
+    for program, report in passes:
+        for index, start, end in () if report.spans is None else report.spans.tolist():
             opcode = Opcode(program.code[index * INSTRUCTION_BYTES])
             yield Event(index, opcode, program.labels[index], offset + start, offset + end)
         offset += report.cycles
@@ -55,7 +54,7 @@ def write_trace(path: Path, traces: Traces, clock_mhz: float) -> None:
     lanes: dict[Unit, list[int]] = {unit: [] for unit in Unit}
     sources = " and then ".join(dict.fromkeys(it.report.source for it in traces))
     records = [_name("process_name", 0, f"NPU: {sources} cycles, {clock_mhz:g} MHz design target")]
-    for event in events(traces):
+    for event in events((it.program, it.report) for it in traces):
         ends = lanes[event.unit]
         lane = next((i for i, end in enumerate(ends) if end <= event.start_cycle), len(ends))
         track = 1 + event.unit * _LANES_PER_UNIT + lane
