@@ -90,7 +90,7 @@ def convert(
         more = check(model, conversion.model) if check else {}
         if sum(model.graph.sections.values()) <= _ANSWERING_BYTES:
             with open_writer(model, conversion.model) as write:
-                answers = answer_choices(checkpoint.graph, Text(checkpoint.text), write)
+                answers = answer_choices(checkpoint.graph, conversion.text, write)
             more["choices"] = model.read("choices").tobytes() + answers.to_bytes()
         if more:
             with replacing(finished := work.folder / "whole") as scratch:
@@ -109,9 +109,9 @@ class _Conversion:
         advance: Callable[[float], None],
     ) -> None:
         self._checkpoint, self._recipe, self._origin, self._work = checkpoint, recipe, origin, work
-        self._advance, self._text, graph = advance, Text(checkpoint.text), checkpoint.graph
-        given_sequences(graph, self._text, recipe)  # Any fault in the user's text shows now.
-        self._survey = opening_tokens(graph, self._text, _SURVEY_SEQUENCES)
+        self._advance, self.text, graph = advance, Text(checkpoint.text), checkpoint.graph
+        given_sequences(graph, self.text, recipe)  # Any fault in the user's text shows now.
+        self._survey = opening_tokens(graph, self.text, _SURVEY_SEQUENCES)
         if not work.has("outliers"):
             work.save(
                 "outliers", axes=find_outliers(FloatModel(graph, checkpoint.weights), self._survey)
@@ -183,7 +183,7 @@ class _Conversion:
         draft = self._write("draft", self._plain, self._draft_sections(), {})
         with open_writer(ConvertedModel(draft), self.model) as write:
             draft.unlink()
-            given = self._plain.graph, self._text, self._recipe, write
+            given = self._plain.graph, self.text, self._recipe, write
             return calibrate(*given, lambda it: self._advance(it * _SHARES["text"]))
 
     def _draft_sections(self) -> Iterable[NDArray[Any]]:
